@@ -53,6 +53,12 @@ class Job:
     def limits(self, context_length: int | None = None) -> TokenLimits:
         return TokenLimits(context_length or self.context_length, self.checkpoint.config.vocab_size)
 
+    def export(self, trainer: Trainer, folder: Path) -> None:
+        """Writes the trainer's policy as a model that transformers loads."""
+        self.checkpoint.export(trainer.weights(), folder)
+        if self.recipe.rollout.effort:
+            self.tokenizer.save_templates(folder)
+
 
 class Parts(NamedTuple):
     sources: Sequence[Source]

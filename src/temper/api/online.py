@@ -8,9 +8,10 @@ from pathlib import Path
 from traceback import format_exception
 from typing import TYPE_CHECKING
 
+from temper.api.checking import Checked, checked_job
 from temper.api.loading import load_engine, open_model
 from temper.api.methods import Sampled
-from temper.api.training import Checked, build_loop, checked_job, claim_folder, save_final
+from temper.api.training import build_loop, claim_folder, save_final
 from temper.engine.core import EngineConfig, cache_bytes_per_token
 from temper.engine.local import LocalEngine
 from temper.errors import InputError, JobError

@@ -2,40 +2,32 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from temper.api.loading import StrPath, open_model, run_to_end
-from temper.api.methods import Job, Method, Sampled, Supervised
-from temper.api.placement import Placement, check_placement
-from temper.api.teachers import open_teachers, plan_store
-from temper.chat.tokenizer import Tokenizer
-from temper.envs.protocol import Progress
+from temper.api.checking import Checked, checked_job
+from temper.api.loading import StrPath, run_to_end
+from temper.api.methods import Job
+from temper.api.placement import Placement
+from temper.api.watching import watching
 from temper.errors import InputError, JobError
 from temper.machine import release_memory
-from temper.models.checkpoint import Checkpoint
 from temper.run import pipeline
 from temper.run.buffer import Buffer, Feed
 from temper.run.folder import EVALUATIONS, METRICS, RunFolder
 from temper.run.identity import identity
 from temper.run.listener import Listener
 from temper.run.loop import Loop
-from temper.run.memory import check_fits, training_bytes
 from temper.run.recipe import Recipe
 from temper.run.recipe_file import load_stages
 from temper.run.scheduled import ScheduleRecords
-from temper.run.sources import Numbered
 from temper.run.stages import stage_folder
 from temper.train.protocol import TrainerLost
-from temper.train.sft import SftConfig
-from temper.train.store import Budgets
-
-_MEMORY_ADVICE = "Take a smaller model, or lower critic.layers or trainer.micro_batch_tokens."
 
 log = logging.getLogger("temper")
 
@@ -50,17 +42,6 @@ class TrainResult:
     evaluations: list[dict[str, Any]]
     stages: dict[str, "TrainResult"] = field(default_factory=dict)
     """If there are any, `steps`, `metrics` and `evaluations` are the last one's."""
-
-
-class Checked(NamedTuple):
-    """A job, as far as it gets without weights."""
-
-    job: Job
-    method: Method
-    tasks: Sequence[Numbered]
-    teachers: Mapping[str, Checkpoint]
-    budgets: Budgets | None
-    spare_bytes: int
 
 
 def train(
@@ -109,28 +90,6 @@ def _naming(stage: str) -> Iterator[None]:
         raise type(error)(f'stage "{stage}": {error}') from None
 
 
-@asynccontextmanager
-async def checked_job(
-    recipe: Recipe, stand_ins: Mapping[str, str], sampled: Callable[[Job], Method] = Sampled
-) -> AsyncIterator[Checked]:
-    checkpoint, what = open_model(stand_ins.get(recipe.model, recipe.model)), f"training {recipe.model}"
-    check_placement(recipe)
-    check_fits(what, training_bytes(checkpoint.config, recipe), _MEMORY_ADVICE)
-    tokenizer = Tokenizer.load(checkpoint.folder)
-    async with AsyncExitStack() as stack:
-        tokenizer = tokenizer.with_effort() if recipe.rollout.effort else tokenizer
-        job = Job(recipe, checkpoint, tokenizer, Progress(0, recipe.steps), stack)
-        method: Method = Supervised(job) if isinstance(recipe.algorithm, SftConfig) else sampled(job)
-        tasks, longest = await method.open_tasks(unwritten=[Path(final).parent for final in stand_ins])
-        advice = f"That is for sequences of {longest:,} tokens; rollout.context_tokens sets a lower limit."
-        spare = check_fits(what, training_bytes(checkpoint.config, recipe, longest), advice)
-        names = [stand_ins.get(name, name) for name in recipe.frozen_models]
-        teachers = open_teachers(names, checkpoint.name, tokenizer, longest)
-        budgets = None if recipe.cluster else plan_store(recipe, checkpoint, teachers.values(), spare)
-        spare -= min(spare, budgets.device + budgets.host) if budgets else 0
-        yield Checked(job, method, tasks, teachers, budgets, spare)
-
-
 async def _train(recipe: Recipe, out: Path, listener: Listener) -> TrainResult:
     restarts = count()
     while True:
@@ -176,13 +135,9 @@ async def build_loop(checked: Checked, folder: RunFolder, listener: Listener, fe
     evaluate = partial(parts.evaluate, trainer) if parts.evaluate else None
     schedule = ScheduleRecords(parts.scheduler, folder.path, job.progress) if parts.scheduler and not feed else None
     feed = feed or await job.stack.enter_async_context(Buffer(parts.sources, recipe))
+    listener = job.stack.enter_context(watching(recipe, folder.path, listener))
     return Loop(recipe, feed, trainer, parts.engine, evaluate, folder, listener, job.progress, schedule)
 
 
 async def save_final(job: Job, loop: Loop) -> None:
-    def export(final: Path) -> None:
-        job.checkpoint.export(loop.trainer.weights(), final)
-        if job.recipe.rollout.effort:
-            job.tokenizer.save_templates(final)
-
-    await asyncio.to_thread(loop.folder.save_final, export, loop.step)
+    await asyncio.to_thread(loop.folder.save_final, partial(job.export, loop.trainer), loop.step)

@@ -20,6 +20,8 @@ FREE_KEYS = (
     "parity_every",
     "store_episodes",
     "eval.*",
+    "trackers.*",
+    "device",
     "engine.max_sequences",
     "engine.step_tokens",
     "engine.cache_tokens",

@@ -10,6 +10,7 @@ from temper.engine.core import EngineConfig
 from temper.engine.remote.config import RemoteConfig
 from temper.envs.config import EnvConfig
 from temper.envs.user_code import is_reference
+from temper.report.config import TrackersConfig
 from temper.rollout.config import RolloutConfig
 from temper.run.cluster import ClusterConfig
 from temper.run.evaluation import EvalConfig
@@ -62,6 +63,7 @@ class Recipe(Settings):
     cluster: ClusterConfig | None = None
     remote: RemoteConfig | None = None
     eval: EvalConfig = EvalConfig()
+    trackers: TrackersConfig = TrackersConfig()
     env: tuple[EnvConfig, ...] = Field(min_length=1, max_length=1000)
 
     @property
