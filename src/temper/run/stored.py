@@ -1,6 +1,7 @@
 """episodes.jsonl: every episode of a run, for people, for SFT and for value pre-training."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,22 @@ FILE_NAME = "episodes.jsonl"
 def episode_line(episode: Episode, step: int, tokenizer: str) -> str:
     """Nuclei and routes are left out: they can be a hundred times the rest, and only their own step needs them."""
     slim = replace(episode, segments=[replace(segment, nuclei=None, routes=None) for segment in episode.segments])
-    return json.dumps({"format": FORMAT, "step": step, "tokenizer": tokenizer, **slim.to_json()}, default=str) + "\n"
+    record = {"format": FORMAT, "step": step, "tokenizer": tokenizer, **slim.to_json()}
+    record["segments"] = list(map(_with_short_results, record["segments"]))
+    return json.dumps(record, default=str) + "\n"
+
+
+def _with_short_results(segment: dict[str, Any]) -> dict[str, Any]:
+    """What the trainer made of each token is for people to read, so a few digits do."""
+    results = {name: segment.pop(name, None) for name in ("advantages", "values", "masked")}
+    return segment | {name: list(map(_short, numbers)) for name, numbers in results.items() if numbers is not None}
+
+
+def _short(number: float | None) -> float | None:
+    if number is None or not math.isfinite(number):
+        return None
+    rounded = float(f"{number:.4g}")
+    return int(rounded) if rounded.is_integer() and abs(rounded) < 1e6 else rounded
 
 
 def is_stored_episode(row: Row) -> bool:
