@@ -1,6 +1,6 @@
 """The one record that rollout writes and training reads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
@@ -45,6 +45,10 @@ class Segment:
     """The ids that each token was drawn from; None when sampling kept the whole vocabulary."""
     routes: list[Route] | None = None
     """For routing replay: the experts of each position so far, action or not."""
+    advantages: list[float] | None = None
+    values: list[float] | None = None
+    masked: list[bool] | None = None
+    """These three are what the training step made of each action token. Only people read them."""
 
     @classmethod
     def of(cls, prompt: Sequence[int], generation: Generation) -> Self:
@@ -143,3 +147,15 @@ class Episode:
         flags = [Flag(**flag) for flag in record["flags"]]
         record = record | {"segments": segments, "flags": flags, "status": Status(record["status"])}
         return cls(**record)
+
+
+Traces = Mapping[str, list[Any]]
+"""Under the name of a segment's field, an entry for each action token of some episodes in turn."""
+
+
+def write_traces(episodes: Sequence[Episode], traces: Traces) -> None:
+    end = 0
+    for segment in (segment for episode in episodes for segment in episode.segments):
+        own = slice(end, end := end + segment.actions)
+        for name, entries in traces.items():
+            setattr(segment, name, entries[own])

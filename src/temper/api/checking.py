@@ -30,6 +30,8 @@ class Checked(NamedTuple):
     teachers: Mapping[str, Checkpoint]
     budgets: Budgets | None
     spare_bytes: int
+    needs: Mapping[str, int]
+    """The bytes of each part, on the device of this machine."""
 
 
 @asynccontextmanager
@@ -46,9 +48,9 @@ async def checked_job(
         method: Method = Supervised(job) if isinstance(recipe.algorithm, SftConfig) else sampled(job)
         tasks, longest = await method.open_tasks(unwritten=[Path(final).parent for final in stand_ins])
         advice = f"That is for sequences of {longest:,} tokens; rollout.context_tokens sets a lower limit."
-        spare = check_fits(what, training_bytes(checkpoint.config, recipe, longest), advice)
+        spare = check_fits(what, needs := training_bytes(checkpoint.config, recipe, longest), advice)
         names = [stand_ins.get(name, name) for name in recipe.frozen_models]
         teachers = open_teachers(names, checkpoint.name, tokenizer, longest)
         budgets = None if recipe.cluster else plan_store(recipe, checkpoint, teachers.values(), spare)
         spare -= min(spare, budgets.device + budgets.host) if budgets else 0
-        yield Checked(job, method, tasks, teachers, budgets, spare)
+        yield Checked(job, method, tasks, teachers, budgets, spare, needs)

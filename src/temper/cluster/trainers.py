@@ -21,7 +21,7 @@ from temper.cluster.actor import Crash
 from temper.cluster.weights import Kept, KeptWeights, keep
 from temper.cluster.workers import Placer, Worker, WorkerLost, all_of
 from temper.engine.buckets import fill_buckets
-from temper.episode import Episode, Segment
+from temper.episode import Episode, Segment, Traces, write_traces
 from temper.errors import JobError
 from temper.models.tensors import Shapes
 from temper.run.cluster import ClusterConfig
@@ -71,6 +71,10 @@ class Rank:
         result = getattr(self._learner, method)(*arguments)
         return result if self._ranks.rank == 0 else None
 
+    def step(self, episodes: Sequence[Episode], step: int) -> tuple[Metrics, Traces]:
+        metrics = self._learner.step(episodes, step)
+        return (metrics, self._learner.traces) if self._ranks.rank == 0 else ({}, {})
+
     def save(self, folder: Path) -> None:
         try:
             self._learner.save(folder)
@@ -112,7 +116,9 @@ class ClusterTrainer:
         return await asyncio.to_thread(cls, workers, meeting, open_learner, dtype)
 
     def step(self, episodes: Sequence[Episode], step: int) -> Metrics:
-        return dict(self._all("learner", "step", ray.put(list(episodes)), step)[0])
+        metrics, traces = self._all("step", ray.put(list(episodes)), step)[0]
+        write_traces(episodes, traces)
+        return dict(metrics)
 
     def pretrain_critic(self, episodes: Sequence[Episode]) -> float:
         return float(self._all("learner", "pretrain_critic", ray.put(list(episodes)))[0])

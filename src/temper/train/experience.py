@@ -20,6 +20,8 @@ class Experience:
         self.episodes, self.step, self.lr_share, self._actor = episodes, step, lr_share, actor
         self.metrics: Metrics = {}
         """What is put here is logged with the step."""
+        self.values: Tensor | None = None
+        """[actions]. A critic's values that are put here are stored with the episodes."""
         self.lengths = torch.tensor([episode.actions for episode in episodes], device=actor.model.device)
         """[episodes]"""
         self._segments = [segment for episode in episodes for segment in episode.segments]

@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from temper import kernels
-from temper.episode import Episode, Segment
+from temper.episode import Episode, Segment, Traces, write_traces
 from temper.train.actor import Actor, Scores, StateLoss, TokenLoss
 from temper.train.optimizer import Optimizer, OptimizerConfig
 from temper.train.packing import Batch
@@ -37,6 +37,8 @@ class Objective(Protocol):
 
     def finish(self) -> Metrics:
         """Called once, after the updates."""
+
+    def traces(self) -> Traces: ...
 
 
 class Criterion(Protocol):
@@ -70,6 +72,8 @@ class Learner:
         self.actor, self.criterion = actor, criterion
         self._lr, self._config, self._steps, self._push_every, self._store = lr, optimizer, steps, push_every, store
         self._optimizer = Optimizer("actor", actor.holding.trained(lr), optimizer, store, actor.ranks)
+        self.traces: Traces = {}
+        """The last step's."""
 
     @kernels.core()
     def step(self, episodes: Sequence[Episode], step: int) -> Metrics:
@@ -78,7 +82,8 @@ class Learner:
         (scores, norm), *_ = [self._pass(objective, lr_share) for _ in range(max(1, objective.epochs))]
         if self._config.reset_at_push and step % self._push_every == 0:
             self._optimizer.reset()
-        batch = objective.batch
+        batch, self.traces = objective.batch, objective.traces()
+        write_traces(episodes, self.traces)
         return objective.finish() | {
             "actor/loss": scores.losses.mean().item() if objective.epochs else 0.0,
             "actor/entropy": scores.entropies[batch.covered].mean().item(),

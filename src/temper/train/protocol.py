@@ -20,7 +20,7 @@ class Trainer(Protocol):
     """Its methods block. The loop calls them one at a time, off the event loop."""
 
     def step(self, episodes: Sequence[Episode], step: int) -> Metrics:
-        """One optimizer step. `step` counts from 1."""
+        """One optimizer step. `step` counts from 1. It writes advantages, values and masks into the segments."""
 
     def pretrain_critic(self, episodes: Sequence[Episode]) -> float:
         """One update of the critic alone. Returns the variance that it explained beforehand."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from temper.algorithms.divergence import kl_estimate
-from temper.episode import Episode
+from temper.episode import Episode, Traces
 from temper.errors import JobError
 from temper.train.actor import Actor, Scores, StateLoss, TokenLoss
 from temper.train.algorithm import Algorithm, Tokens
@@ -70,6 +70,7 @@ class RlObjective:
         )
         self._old: Tensor | None = None
         self._metrics: Metrics = {}
+        self._traces = {} if experience.values is None else {"values": experience.values}
 
     def _pack(self) -> Batch:
         experience, distillation = self._experience, self._distillation
@@ -115,9 +116,11 @@ class RlObjective:
         _, below, above = self._algorithm.window(self._tokens(scores.logprobs[at], at))
         shares = {"share": below | above, "low": below, "high": above}
         self._metrics |= {f"masked/{name}": mask.float().mean().item() for name, mask in shares.items()}
+        self._traces["masked"] = torch.zeros_like(scores.logprobs, dtype=torch.bool).index_put((at,), below | above)
 
     def _first_metrics(self, old: Tensor, at: Tensor) -> Metrics:
         advantages = self._advantages.index_put((at,), self._tokens(old[at], at).advantages)
+        self._traces["advantages"] = advantages
         metrics = {
             "lag/logprob_gap": (old - self._experience.behaviour)[at].abs().nan_to_num(0, 0, 0).mean().item(),
             "advantage/mean": advantages.mean().item(),
@@ -129,6 +132,9 @@ class RlObjective:
 
     def finish(self) -> Metrics:
         return {name: float(value) for name, value in self._experience.metrics.items()} | self._metrics
+
+    def traces(self) -> Traces:
+        return {name: tensor.tolist() for name, tensor in self._traces.items()}
 
 
 def _per_token(advantages: Tensor, experience: Experience) -> Tensor:

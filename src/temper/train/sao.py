@@ -64,6 +64,7 @@ class Sao(Algorithm):
         }
         if self.config.values == "after":
             values, next_values = self.critic.values(batch), self._next_values(episodes)
+        experience.values = values
         return self._advantages(episodes, values, next_values)
 
     @kernels.core()

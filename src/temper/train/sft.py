@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from temper.episode import Episode
+from temper.episode import Episode, Traces
 from temper.errors import InputError
 from temper.kernels import RouterBias
 from temper.settings import Settings
@@ -66,6 +66,9 @@ class Sft:
             bias.rounded += self._rate * (counts.sum() - counts * len(counts)).sign()
             counts.zero_()
         return {"experts/peak_load": max(peaks)} if peaks else {}
+
+    def traces(self) -> Traces:
+        return {}
 
     def state(self) -> Mapping[str, Tensor]:
         return {f"routers/{name}": rows for bias in self._loads for name, rows in bias.master_parts().items()}
