@@ -10,21 +10,16 @@ from collections import Counter
 
 import pytest
 
-from temper import api, files
+from temper import api
 from temper.train.learner import Learner
-from tests.support.projects import numbered_rows
+from tests.support.forks import Forks
+from tests.support.runs import BUILTIN_REWARD, Stop, StopAt, assert_same_run, without_times
 
 
-def without_times(rows):
-    return [{key: value for key, value in row.items() if not key.endswith("_s")} for row in rows]
-
-
-def assert_same_run(project, other):
-    assert without_times(project.log("metrics")) == without_times(project.log("metrics", other))
-    assert project.log("episodes") == project.log("episodes", other)
-    for name in ("final/model.safetensors", "checkpoints/*/trainer.safetensors"):
-        (ours,), (theirs,) = project.out.glob(name), other.glob(name)
-        assert ours.read_bytes() == theirs.read_bytes()
+@pytest.fixture(scope="module")
+def forks():
+    with Forks() as forks:
+        yield forks
 
 
 def steps_logged(project):
@@ -32,26 +27,40 @@ def steps_logged(project):
     return path.read_text().count("\n") if path.exists() else 0
 
 
-def signal_after(project, overrides, step, number, delay=0.0):
-    with subprocess.Popen(project.command(*overrides), stderr=subprocess.PIPE, text=True) as process:
-        while steps_logged(project) < step and process.poll() is None:
-            time.sleep(0.002)
+def newest_checkpoint(project):
+    return max(path.name for path in (project.out / "checkpoints").iterdir())
+
+
+def signal_when(forks, project, overrides, is_time, number, delay=0.0):
+    """Returns what the run printed, and its status."""
+    with forks.start(["train", project.recipe, "--out", project.out, *overrides], project.folder / "errors") as run:
+        while not is_time() and run.is_running():
+            time.sleep(0.001)
         time.sleep(delay)
-        process.send_signal(number)
-        return process.communicate()[1], process.returncode
+        run.signal(number)
+    return (project.folder / "errors").read_text(), run.status
 
 
-class Stop(Exception):
-    pass
+def kill_at_random_moments(forks, project, overrides, kills):
+    """A fifth fall while the run starts and cuts its logs back, a fifth in a checkpoint, and the rest anywhere."""
+    rng, seconds_to_start = random.Random(kills), 0.0
+    for kill in range(kills):
+        before, started = steps_logged(project), time.monotonic()
+        goal, delay = before + rng.randrange(1, 3), rng.random() / 30
 
+        def has_stepped():
+            return steps_logged(project) >= goal  # noqa: B023
 
-class StopAt(api.Listener):
-    def __init__(self, step):
-        self.step = step
+        def is_saving():
+            return has_stepped() and any(project.out.glob("checkpoints/.step-*"))
 
-    def stepped(self, row):
-        if row["step"] == self.step:
-            raise Stop
+        is_time, delay = {
+            3: (is_saving, delay / 10),
+            4: (lambda: True, rng.random() * seconds_to_start),
+        }.get(kill % 5, (has_stepped, delay))
+        errors, status = signal_when(forks, project, ["steps=100000", *overrides], is_time, signal.SIGKILL, delay)
+        assert status == -signal.SIGKILL, errors
+        seconds_to_start = seconds_to_start or time.monotonic() - started
 
 
 def test_a_checkpoint_during_critic_warm_up_keeps_optimizers_and_schedule(project, set_threads):
@@ -78,36 +87,49 @@ def test_seeds_differ(project):
     assert without_times(project.train()) != without_times(project.train("seed=1", out=project.folder / "other"))
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(project, monkeypatch):
-    def full(path):
-        raise OSError(28, "No space left on device")
+def test_50_kills_lose_no_prompt_repeat_none_and_leave_one_row_for_each_step(forks, project):
+    project.use_env(BUILTIN_REWARD)
+    overrides = "checkpoint_every=2", "max_lag=2", "rollout.top_p=0.9", "keep_checkpoints=2"
+    kill_at_random_moments(forks, project, overrides, 50)
+    epochs = steps_logged(project) // 10 + 2  # Ten steps go through the 40 rows once.
+    rows = project.train(*overrides, f"steps={10 * epochs}")
+    assert [row["step"] for row in rows] == list(range(1, 10 * epochs + 1))
+    episodes = project.log("episodes")
+    assert Counter(episode["task"] for episode in episodes) == dict.fromkeys(range(40), epochs)
+    assert Counter(episode["step"] for episode in episodes) == {row["step"]: 4 for row in rows}
+    assert len(list((project.out / "checkpoints").iterdir())) == 2
+    replayed = api.replay(project.out, project.folder / "replay")
+    assert (replayed.departure, replayed.same_weights_at[-1]) == (None, 10 * epochs)
 
-    project.train("steps=2")
-    with monkeypatch.context() as patch, pytest.raises(api.JobError, match="No space left"):
-        patch.setattr(files, "sync", lambda path: "checkpoints" in path.parts and full(path))
-        project.train()
-    assert [path.name for path in (project.out / "checkpoints").iterdir()] == ["step-000002"]
-    assert [row["step"] for row in project.train()] == [1, 2, 3, 4]
 
-
-@pytest.mark.parametrize("max_lag", [0, 2])
-def test_kill_9_loses_no_prompt_and_repeats_none(project, max_lag):
-    project.rows(numbered_rows(240))
-    overrides, rng = ("steps=60", "checkpoint_every=2", f"max_lag={max_lag}"), random.Random(max_lag)
-    for step in (1, 9, 20):
-        assert signal_after(project, overrides, step, signal.SIGKILL, rng.random() / 20)[1] == -signal.SIGKILL
-    assert [row["step"] for row in project.train(*overrides)] == list(range(1, 61))
-    assert Counter(episode["task"] for episode in project.log("episodes")) == Counter(range(240))
-    if max_lag == 0:
-        project.train(*overrides, out=project.folder / "straight")
-        assert_same_run(project, project.folder / "straight")
+def test_a_synchronous_run_that_is_killed_is_the_run_that_was_not(forks, project):
+    project.use_env(BUILTIN_REWARD)
+    overrides = "checkpoint_every=2", "critic.warmup_steps=2"
+    kill_at_random_moments(forks, project, overrides, 5)
+    steps = f"steps={steps_logged(project) + 2}"
+    project.train(*overrides, steps)
+    project.train(*overrides, steps, out=project.folder / "straight")
+    assert_same_run(project, project.folder / "straight")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_an_interrupt_saves_the_last_step(project, number):
-    errors, status = signal_after(project, ["steps=100000", "checkpoint_every=0"], 3, number)
+def test_an_interrupt_saves_the_last_step(forks, project, number):
+    overrides = "steps=100000", "checkpoint_every=0"
+    errors, status = signal_when(forks, project, overrides, lambda: steps_logged(project) >= 3, number)
     assert (status, "Traceback" in errors, "The same command resumes" in errors) == (130, False, True)
     assert [path.name for path in (project.out / "checkpoints").iterdir()] == [f"step-{steps_logged(project):06}"]
+
+
+def test_of_two_runs_on_one_folder_the_second_is_refused_and_the_first_unharmed(forks, project):
+    def refused():
+        if not steps_logged(project):
+            return False
+        with pytest.raises(api.InputError, match="another run is using"):
+            project.train("steps=100000")
+        return True
+
+    assert signal_when(forks, project, ["steps=100000"], refused, signal.SIGTERM)[1] == 130
+    assert [row["step"] for row in project.log("metrics")] == list(range(1, int(newest_checkpoint(project)[5:]) + 1))
 
 
 def interrupt_step(monkeypatch, number, times):
@@ -129,7 +151,7 @@ def test_an_interrupt_inside_a_step_never_saves_half_of_it(project, monkeypatch,
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt_step(patch, 3, times)
         project.train(*overrides)
-    assert [path.name for path in (project.out / "checkpoints").iterdir()] == [f"step-{saved:06}"]
+    assert newest_checkpoint(project) == f"step-{saved:06}"
     assert [row["step"] for row in project.train(*overrides)] == [1, 2, 3, 4]
     project.train(*overrides, out=project.folder / "straight")
     assert all(

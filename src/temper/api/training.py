@@ -17,7 +17,7 @@ from temper.api.placement import Placement
 from temper.api.watching import watching
 from temper.errors import InputError, JobError
 from temper.machine import release_memory
-from temper.run import pipeline
+from temper.run import logs, pipeline
 from temper.run.buffer import Buffer, Feed
 from temper.run.folder import EVALUATIONS, METRICS, RunFolder
 from temper.run.identity import identity
@@ -61,7 +61,7 @@ async def _train_stages(stages: Mapping[str, Recipe], out: Path, listener: Liste
         for number, (name, recipe) in enumerate(stages.items(), 1):
             listener.entered(name, number, len(stages))
             try:
-                with _naming(name):
+                with naming_stage(name):
                     results[name] = last = await _train(recipe, stage_folder(out, name), listener)
             finally:
                 pipeline.join_metrics(out, list(stages)[:number])
@@ -76,14 +76,14 @@ async def _check_ahead(stages: Mapping[str, Recipe], out: Path) -> None:
     for name, recipe in stages.items():
         final = stage_folder(out, name).resolve() / "final"
         if origins and not final.exists():
-            with _naming(name):
+            with naming_stage(name):
                 async with checked_job(recipe, origins):
                     pass
         origins[str(final)] = origins.get(recipe.model, recipe.model)
 
 
 @contextmanager
-def _naming(stage: str) -> Iterator[None]:
+def naming_stage(stage: str) -> Iterator[None]:
     try:
         yield
     except (InputError, JobError) as error:
@@ -113,8 +113,8 @@ async def _train_once(recipe: Recipe, out: Path, listener: Listener) -> TrainRes
             loop = await build_loop(checked, folder, listener)
             await loop.run()
             await save_final(checked.job, loop)
-        last = next(iter(folder.read_log(METRICS)[-1:]), {})
-        return TrainResult(folder.final, recipe.steps, last, folder.read_log(EVALUATIONS))
+        last, _ = logs.last_row(out / METRICS)
+        return TrainResult(folder.final, recipe.steps, last, list(logs.rows(out / EVALUATIONS)))
 
 
 def claim_folder(checked: Checked, out: Path) -> RunFolder:

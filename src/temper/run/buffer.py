@@ -14,7 +14,7 @@ from typing import Any, Protocol, Self
 
 from temper.envs.protocol import BadTask
 from temper.episode import Episode
-from temper.run.groups import EQUAL_REWARDS, Group, Retirement, has_equal_rewards, leave_out, play_group, settle
+from temper.run.groups import EQUAL_REWARDS, STALE, Group, Retirement, has_equal_rewards, leave_out, play_group, settle
 from temper.run.health import Health
 from temper.run.recipe import Recipe
 from temper.run.sources import Source
@@ -33,14 +33,19 @@ class Harvest:
 
     episodes: list[Episode] = field(default_factory=list)
     excluded: list[Episode] = field(default_factory=list)
-    stale: int = 0
+    dropped: list[Episode] = field(default_factory=list)
+    """As too old."""
     bad_tasks: int = 0
     retired_tasks: int = 0
     """Both in the whole run."""
 
+    @property
+    def stale(self) -> int:
+        return len(self.dropped)
+
 
 class Feed(Protocol):
-    """What the loop takes its batches from: a `Buffer`, or in online learning an `Inbox`."""
+    """What the loop takes its batches from: a `Buffer`, in online learning an `Inbox`, in a replay a `Playback`."""
 
     def open_slots(self, steps_left: int) -> None: ...
 
@@ -48,6 +53,9 @@ class Feed(Protocol):
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint."""
+
+    def position(self) -> dict[str, Any]:
+        """A state that is small enough to log at each step, so that a run can go on from a replay of it."""
 
     def restore(self, state: dict[str, Any]) -> None: ...
 
@@ -67,6 +75,7 @@ class Buffer:
         self._running: dict[Ticket, asyncio.Task[Group]] = {}
         self._finished: dict[Ticket, Group] = {}
         self._excluded: dict[Ticket, Group] = {}
+        self._dropped: Group = []
         self._slots = 0
         self._failure: BaseException | None = None
         self._changed = asyncio.Event()
@@ -92,11 +101,11 @@ class Buffer:
 
     async def take(self, version: int) -> Harvest:
         """The finished episodes that were drawn first. Their slots stay taken until `open_slots`."""
-        size, stale = self._batch_groups, 0
+        size = self._batch_groups
         while True:
             if self._failure is not None:
                 raise self._failure
-            stale += self._requeue_stale(version)
+            self._requeue_stale(version)
             if self.ready >= size:
                 break
             self._changed.clear()
@@ -114,18 +123,18 @@ class Buffer:
             self._retirement.recall_if_none_is_left(env, health.bad_tasks)
         episodes, left_out = ([one for group in groups.values() for one in group] for groups in (taken, excluded))
         bad_tasks = sum(len(health.bad_tasks) for health in self._health)
-        return Harvest(episodes, left_out, stale, bad_tasks, len(self._retirement))
+        dropped, self._dropped = self._dropped, []
+        return Harvest(episodes, left_out, dropped, bad_tasks, len(self._retirement))
 
-    def _requeue_stale(self, version: int) -> int:
+    def _requeue_stale(self, version: int) -> None:
         limit = self._recipe.max_staleness
         if limit is None:
-            return 0
+            return
         stale = [ticket for ticket, group in self._finished.items() if max(one.lag(version) for one in group) > limit]
         for ticket in stale:
-            del self._finished[ticket]
+            self._dropped += leave_out(self._finished.pop(ticket), STALE)
         self._waiting.update(stale)
         self._fill()
-        return len(stale) * self._recipe.group_size
 
     def _fill(self) -> None:
         while self._failure is None and len(self._running) + self.ready < self._slots:
@@ -191,23 +200,31 @@ class Buffer:
 
     def state(self) -> dict[str, Any]:
         """Running episodes are saved as their tickets, and start again."""
-        return {
-            "drawn": list(self._stream.drawn),
-            "drawn_before_step": self._drawn_before_step,
+        return self.position() | {
             "waiting": sorted({*self._waiting, *self._running}),
             "finished": [(ticket, list(map(Episode.to_json, group))) for ticket, group in self._finished.items()],
             "excluded": [(ticket, list(map(Episode.to_json, group))) for ticket, group in self._excluded.items()],
-            "bad_tasks": [sorted(health.bad_tasks) for health in self._health],
+            "dropped": list(map(Episode.to_json, self._dropped)),
             "equal_streaks": self._retirement.state(),
+        }
+
+    def position(self) -> dict[str, Any]:
+        """Finished episodes start again too, and retired tasks come back."""
+        return {
+            "drawn": list(self._stream.drawn),
+            "drawn_before_step": self._drawn_before_step,
+            "waiting": sorted({*self._waiting, *self._running, *self._finished, *self._excluded}),
+            "bad_tasks": [sorted(health.bad_tasks) for health in self._health],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._stream.drawn, self._drawn_before_step = state["drawn"], state["drawn_before_step"]
         self._waiting = {Ticket(*ticket) for ticket in state["waiting"]}
         self._finished, self._excluded = (
-            {Ticket(*ticket): list(map(Episode.from_json, group)) for ticket, group in state[key]}
+            {Ticket(*ticket): list(map(Episode.from_json, group)) for ticket, group in state.get(key, ())}
             for key in ("finished", "excluded")
         )
-        self._retirement.restore(state["equal_streaks"])
+        self._dropped = list(map(Episode.from_json, state.get("dropped", ())))
+        self._retirement.restore(state.get("equal_streaks", ()))
         for health, bad_tasks in zip(self._health, state["bad_tasks"], strict=True):
             health.bad_tasks = set(bad_tasks)

@@ -2,27 +2,35 @@
 
 import fcntl
 import json
+import logging
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from safetensors import SafetensorError
 
 from temper import kernels
+from temper.episode import Episode
 from temper.errors import InputError, JobError
-from temper.files import remove_folder, replacing_file, replacing_folder, sync
-from temper.models.checkpoint import read_json
-from temper.run import stages, stored
+from temper.files import replacing_file, replacing_folder, sync
+from temper.run import logs, replay_log, stages, stored
 from temper.run.buffer import Harvest
+from temper.run.checkpoints import FORMAT as FORMAT
+from temper.run.checkpoints import Checkpoints, read_versioned
 from temper.run.identity import differences
 from temper.run.recipe import Recipe
 from temper.train.protocol import Metrics, Trainer
 
-FORMAT = 1
-METRICS, EVALUATIONS, EPISODES = _LOGS = "metrics.jsonl", "evaluations.jsonl", stored.FILE_NAME
-_RUN, _STATE, _FINAL_MARK = "run.json", "state.json", "temper.json"
+METRICS, EVALUATIONS, EPISODES, REPLAY = "metrics.jsonl", "evaluations.jsonl", stored.FILE_NAME, replay_log.FILE_NAME
+RUN, FINAL, FAILED_BATCH = "run.json", "final", "failed-batch.jsonl"
+FINAL_MARK = "temper.json"
+_LOGS = METRICS, EVALUATIONS, EPISODES, REPLAY
+
+log = logging.getLogger("temper")
 
 
 class Saved(NamedTuple):
@@ -35,8 +43,8 @@ class RunFolder:
     """A context manager, which holds the folder against other runs."""
 
     def __init__(self, path: Path, recipe: Recipe, tokenizer: str) -> None:
-        self.path, self.final = path, path / "final"
-        self._recipe, self._tokenizer, self._checkpoints = recipe, tokenizer, path / "checkpoints"
+        self.path, self.final, self.checkpoints = path, path / FINAL, Checkpoints(path)
+        self._recipe, self._tokenizer = recipe, tokenizer
 
     def __enter__(self) -> Self:
         try:
@@ -48,7 +56,9 @@ class RunFolder:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._lock.close()
-            raise InputError(f"another run is using {self.path}") from None
+            raise InputError(f"another run is using {self.path}. Wait for its end, or give another --out") from None
+        except OSError as error:  # Some network file systems have no locks.
+            log.warning("Cannot lock %s (%s), so nothing keeps a second run out of it.", self.path, error.strerror)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -56,22 +66,22 @@ class RunFolder:
 
     @property
     def saved_step(self) -> int:
-        return max(self._saved_steps(), default=0)
+        return max(self.checkpoints.steps(), default=0)
 
     @property
     def final_step(self) -> int:
-        mark = self.final / _FINAL_MARK
-        return int(_read(mark)["step"]) if mark.exists() else 0
+        return final_step(self.path)
 
     def claim(self, identity: Mapping[str, Any]) -> None:
-        """Refuses a folder whose contents this run would spoil, and cuts the logs back to the last checkpoint."""
-        ours = [name for name in (*_LOGS, self.final.name, self._checkpoints.name) if (self.path / name).exists()]
+        """Refuses a folder whose contents this run would spoil, and goes back to the last sound checkpoint."""
+        ours = [name for name in (*_LOGS, FINAL, self.checkpoints.path.name) if (self.path / name).exists()]
         if (self.path / stages.FOLDER).is_dir():
             raise InputError(f"{self.path} is the folder of a recipe with stages. Give another --out")
-        if ours and not (self.path / _RUN).exists():
+        if ours and not (self.path / RUN).exists():
             raise InputError(f"{self.path} holds {ours[0]}, but not from a run of Temper. Give another --out")
-        has_trained = self.saved_step or self.final_step or self._size(METRICS)
-        if has_trained and (changes := differences(_read(self.path / _RUN), identity)):
+        has_trained = self.saved_step or self.final_step or logs.size(self.path / METRICS)
+        before = read_versioned(self.path / RUN) if has_trained else {}
+        if has_trained and (changes := differences(before, identity)):
             raise InputError(
                 f"the run in {self.path} cannot resume under this recipe: {'; '.join(changes)}. "
                 "Undo that, or give another --out"
@@ -81,92 +91,134 @@ class RunFolder:
             raise InputError(f"steps is {steps}, but the run in {self.path} has already done {done}")
         if self.saved_step < self.final_step < steps:
             raise InputError(f'{self.path} has no checkpoint to go on from. Start a new run from "{self.final}"')
-        if self.saved_step >= self.final_step:
-            self._cut_logs_back()
-        machine = {"kernels": kernels.active_path(), "threads": kernels.threads()}
-        with replacing_file(self.path / _RUN) as file:
-            json.dump({"format": FORMAT, **identity, **machine}, file, indent=2)
+        with writing(self.path):
+            if self.final_step < steps:
+                self._pass_over_damage()
+            done = max(self.saved_step, self.final_step)
+            for name in _LOGS:
+                logs.cut_after(self.path / name, done or -1)
+            self._record_start(identity, before, done)
+
+    def _record_start(self, identity: Mapping[str, Any], before: Mapping[str, Any], step: int) -> None:
+        """A replay needs the settings that each step was trained under, so those of earlier starts are kept."""
+        settings = {"recipe": identity["recipe"], "kernels": kernels.active_path()}
+        starts = [start for start in before.get("starts", ()) if start["step"] < step]
+        if not starts or any(starts[-1].get(key) != value for key, value in settings.items()):
+            starts.append({"step": step, **settings})
+        pretraining = {key: before[key] for key in before.keys() & {"pretraining_bytes"} if step}
+        record = {"format": FORMAT, **identity, **pretraining, **settings, "threads": kernels.threads()}
+        for debris in self.path.glob(f".{RUN}.*.partial"):
+            debris.unlink()
+        with replacing_file(self.path / RUN) as file:
+            json.dump(record | {"starts": starts}, file, indent=2)
+
+    def _pass_over_damage(self) -> None:
+        """Nothing is deleted: what the run goes back over moves into `damaged/`."""
+        damaged, sound = {}, 0
+        for step in reversed(self.checkpoints.steps()):
+            if (damage := self.checkpoints.damage(step)) is None:
+                sound = step
+                break
+            damaged[step] = damage
+        if not damaged:
+            return
+        newest = max(damaged)
+        told = f"checkpoint {self.checkpoints.at(newest)} is damaged ({damaged[newest]})"
+        if not sound:
+            raise InputError(
+                f"the {told}, and there is no older sound one. `temper replay {self.path} --out NEW` makes it again "
+                f"from the stored episodes, and the run can go on in NEW. To start afresh, give another --out"
+            )
+        aside = next(path for n in count(1) if not (path := self.path / "damaged" / str(n)).exists())
+        aside.mkdir(parents=True)
+        for path in (self.path / name for name in _LOGS):
+            logs.copy_part(path, aside / path.name, logs.last_row(path, sound)[1], logs.size(path))
+        if self.final_step > sound:
+            with replacing_file(self.final / FINAL_MARK) as file:
+                json.dump({"format": FORMAT, "step": self.final_step, "superseded": True}, file)
+        for path in map(self.checkpoints.at, damaged):
+            path.rename(aside / path.name)
+        log.warning("The %s. The run goes back to step %d, and what came after is kept in %s", told, sound, aside)
+
+    def adopt(self, other: Path, step: int) -> None:
+        """Starts a claimed, empty folder at another run's checkpoint, with the logs that lead up to it."""
+        with writing(self.path):
+            for name in _LOGS:
+                logs.copy_part(other / name, self.path / name, 0, logs.last_row(other / name, step)[1])
+            copy_folder(Checkpoints(other).at(step), self.checkpoints.at(step))
 
     def restore(self, trainer: Trainer) -> Saved | None:
         """Loads the last checkpoint, if there is one."""
         if not (step := self.saved_step):
             return None
-        state = _read(self._checkpoint(step) / _STATE)
-        trainer.restore(self._checkpoint(step))
+        state = self.checkpoints.state(step)
+        trainer.restore(self.checkpoints.at(step))
         return Saved(step, state["elapsed_s"], state["buffer"])
 
-    def _cut_logs_back(self) -> None:
-        step = self.saved_step
-        sizes = _read(self._checkpoint(step) / _STATE)["log_bytes"] if step else dict.fromkeys(_LOGS, 0)
-        if step and self._size(METRICS) == sizes[METRICS] and self.final_step == step:
-            return  # A last evaluation that an interrupt put off is logged after the checkpoint.
-        for name, size in sizes.items():
-            if self._size(name) > size:
-                os.truncate(self.path / name, size)
+    def log_step(self, row: Metrics, harvest: Harvest, position: dict[str, Any]) -> None:
+        """The row comes last, so that a step which has one is whole."""
+        step, is_sampled = int(row["step"]), "lag/mean" in row
+        is_kept = (is_sampled and self._recipe.store_episodes) or "skipped/updates" in row
+        episodes = harvest.episodes + harvest.excluded + harvest.dropped
+        self._append(EPISODES, self._lines([one for one in episodes if is_kept or one.flags], step))
+        if is_sampled and is_kept:
+            self._append(REPLAY, replay_log.lines(step, harvest.episodes, position))
+        self._append(METRICS, [json.dumps(row) + "\n"])
 
-    def log_step(self, row: Metrics, harvest: Harvest) -> None:
-        sampled = harvest.episodes + harvest.excluded if "lag/mean" in row else []
-        kept = [episode for episode in sampled if self._recipe.store_episodes or episode.flags]
-        self._append(EPISODES, "".join(stored.episode_line(one, int(row["step"]), self._tokenizer) for one in kept))
-        self._append(METRICS, json.dumps(row) + "\n")
+    def log_evaluations(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._append(EVALUATIONS, (json.dumps(row) + "\n" for row in rows))
 
-    def log_evaluation(self, row: Mapping[str, Any]) -> None:
-        self._append(EVALUATIONS, json.dumps(row) + "\n")
-
-    def read_log(self, name: str) -> list[dict[str, Any]]:
-        return list(map(json.loads, (self.path / name).read_text().splitlines())) if self._size(name) else []
+    def keep_failed_batch(self, episodes: Sequence[Episode], step: int) -> None:
+        with suppress(OSError, InputError):  # The step's own error is the one to tell.
+            with replacing_file(self.path / FAILED_BATCH) as file:
+                file.writelines(self._lines(episodes, step))
+            log.warning("Step %d failed. Its batch is in %s", step, self.path / FAILED_BATCH)
 
     def save(self, trainer: Trainer, step: int, elapsed: float, buffer: dict[str, Any]) -> None:
-        sizes = {name: self._size(name) for name in _LOGS}
-        state = {"format": FORMAT, "elapsed_s": elapsed, "log_bytes": sizes, "buffer": buffer}
-
-        def write(folder: Path) -> None:
-            for name in filter(sizes.get, _LOGS):
-                sync(self.path / name)
-            (folder / _STATE).write_text(json.dumps(state, default=str))
-            trainer.save(folder)
-
-        for debris in self._checkpoints.glob(".step-*"):
-            shutil.rmtree(debris)
-        self._write(self._checkpoint(step), write)
-        for old in sorted(self._saved_steps())[: -self._recipe.keep_checkpoints]:
-            remove_folder(self._checkpoint(old))
+        with writing(self.checkpoints.at(step)):
+            for path in filter(Path.exists, (self.path / name for name in _LOGS)):
+                sync(path)
+            state = {"elapsed_s": elapsed, "buffer": buffer}
+            self.checkpoints.write(step, state, trainer.save, self._recipe.keep_checkpoints)
 
     def save_final(self, export: Callable[[Path], None], step: int) -> None:
-        def write(folder: Path) -> None:
-            export(folder)
-            (folder / _FINAL_MARK).write_text(json.dumps({"format": FORMAT, "step": step}))
+        with writing(self.final), replacing_folder(self.final) as draft:
+            export(draft)
+            (draft / FINAL_MARK).write_text(json.dumps({"format": FORMAT, "step": step}))
 
-        self._write(self.final, write)
+    def _lines(self, episodes: Sequence[Episode], step: int) -> Iterator[str]:
+        return (stored.episode_line(episode, step, self._tokenizer) for episode in episodes)
 
-    def _write(self, path: Path, write: Callable[[Path], None]) -> None:
-        try:
-            with replacing_folder(path) as draft:
-                write(draft)
-        except (OSError, SafetensorError) as error:
-            raise JobError(f"cannot write {path}: {error}. The same command resumes the run") from None
-
-    def _append(self, name: str, text: str) -> None:
-        try:
-            if text:
-                with (self.path / name).open("a") as file:
-                    file.write(text)
-        except OSError as error:
-            raise JobError(f"cannot write {self.path / name}: {error}. The same command resumes the run") from None
-
-    def _size(self, name: str) -> int:
-        return (self.path / name).stat().st_size if (self.path / name).exists() else 0
-
-    def _checkpoint(self, step: int) -> Path:
-        return self._checkpoints / f"step-{step:06}"
-
-    def _saved_steps(self) -> list[int]:
-        numbers = [path.name.removeprefix("step-") for path in self._checkpoints.glob("step-*")]
-        return [int(number) for number in numbers if number.isdecimal()]
+    def _append(self, name: str, lines: Iterable[str]) -> None:
+        with writing(self.path / name):
+            logs.append(self.path / name, lines)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    record = read_json(path)
-    if record.get("format") != FORMAT:
-        raise InputError(f"{path} has format {record.get('format')!r}, and this Temper reads {FORMAT}")
-    return record
+def final_step(run: Path) -> int:
+    """0 if there is no final model, or the run has since gone back to before it."""
+    path = run / FINAL / FINAL_MARK
+    mark = read_versioned(path) if path.exists() else {}
+    return 0 if mark.get("superseded") else int(mark.get("step", 0))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise JobError(f"cannot write {path}: {reason}. The same command resumes the run") from None
+
+
+def copy_folder(source: Path, target: Path) -> None:
+    """Weights are never written in place, so hard links do for them, and cost no space."""
+
+    def copy(file: str, place: str) -> None:
+        if file.endswith(".safetensors"):
+            with suppress(OSError):
+                os.link(file, place)
+                return
+        shutil.copyfile(file, place)
+
+    with replacing_folder(target) as draft:
+        shutil.copytree(source, draft, copy_function=copy, dirs_exist_ok=True)

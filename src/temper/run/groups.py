@@ -11,6 +11,7 @@ from temper.run.sources import Source
 from temper.run.tickets import Ticket
 
 ERROR, NO_REWARD, BROKEN_GROUP, EQUAL_REWARDS = "error", "no_reward", "broken_group", "equal_rewards"
+STALE = "stale"
 
 Group = list[Episode]
 

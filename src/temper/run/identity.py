@@ -9,8 +9,10 @@ from typing import Any
 from temper.chat.tokenizer import Tokenizer
 from temper.envs.rewards.config import what_is_rewarded
 from temper.models.checkpoint import Checkpoint
+from temper.run import logs
 from temper.run.recipe import Recipe
 from temper.run.sources import Numbered
+from temper.run.stored import episodes_file
 
 # These change how long a run goes on, what it costs and what it records, but not what it learns from.
 FREE_KEYS = (
@@ -53,16 +55,29 @@ def identity(
     tasks: Sequence[Numbered],
     frozen: Mapping[str, Checkpoint],
 ) -> dict[str, Any]:
+    content = content_of(recipe, checkpoint, tokenizer, tasks, frozen)
+    record: dict[str, Any] = {"recipe": recipe.model_dump(mode="json"), "content": content}
+    if recipe.critic.pretrain_on:  # Another run may add to that file, and a replay must not read on.
+        record["pretraining_bytes"] = logs.size(episodes_file(recipe.critic.pretrain_on))
+    return record
+
+
+def content_of(
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    tasks: Sequence[Numbered],
+    frozen: Mapping[str, Checkpoint],
+) -> dict[str, str]:
     names = {f"the teacher of env.{n}": env.teacher for n, env in enumerate(recipe.env)}
     names["the reference"] = recipe.reference
-    content = {
+    return {
         "the model's weights": checkpoint.fingerprint,
         "the tokenizer's ids": tokenizer.fingerprint,
         "the chat templates": tokenizer.template_fingerprint,
         **{f"the tasks of env.{number}": one.fingerprint() for number, one in enumerate(tasks)},
         **{f"the weights of {role}": frozen[name].fingerprint for role, name in names.items() if name},
     }
-    return {"recipe": recipe.model_dump(mode="json"), "content": content}
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

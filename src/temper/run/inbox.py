@@ -8,11 +8,13 @@ import sqlite3
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from temper.episode import Episode
 from temper.errors import JobError
 from temper.run.buffer import Harvest
+from temper.run.groups import STALE
 from temper.run.journal import Journal
 from temper.run.recipe import Recipe
 
@@ -29,7 +31,9 @@ class Inbox:
         self._thread = ThreadPoolExecutor(1, "temper-rewards")
         self._arrived = asyncio.Event()
         self._taken = 0
-        self._saved: int | None = None
+        self._saved: list[int] = []
+        """The places of the checkpoints that are kept. A run may fall back to the oldest."""
+        self._forgotten = 0
         self.waiting = journal.count_after(0)
         """Rewards that no step has taken yet."""
 
@@ -51,9 +55,10 @@ class Inbox:
         """Clients start the episodes."""
 
     async def take(self, version: int) -> Harvest:
-        if (saved := self._saved) is not None:  # The loop would not be here if that checkpoint had failed.
-            await self._run(lambda: self._journal.forget(saved, time.time() - NAME_SECONDS))
-            self._saved = None
+        # The loop would not be here if the last checkpoint had failed.
+        if len(self._saved) >= self._recipe.keep_checkpoints and (oldest := self._saved[0]) > self._forgotten:
+            await self._run(lambda: self._journal.forget(oldest, time.time() - NAME_SECONDS))
+            self._forgotten = oldest
         harvest, place, limit = Harvest(), self._taken, self._recipe.max_staleness
         while missing := self._recipe.batch_size - len(harvest.episodes):
             while self.waiting < self._recipe.batch_size:
@@ -62,7 +67,7 @@ class Inbox:
             for episode in await self._run(lambda: self._journal.after(place, missing)):  # noqa: B023
                 place = episode.task
                 if limit is not None and episode.lag(version) > limit:
-                    harvest.stale += 1
+                    harvest.dropped.append(replace(episode, left_out=STALE))
                     self.waiting -= 1
                 else:
                     harvest.episodes.append(episode)
@@ -71,11 +76,15 @@ class Inbox:
         return harvest
 
     def state(self) -> dict[str, Any]:
-        self._saved = self._taken
-        return {"taken": self._taken}
+        self._saved = [*self._saved, self._taken][-self._recipe.keep_checkpoints :]
+        return {"taken": self._taken, "saved": self._saved}
+
+    def position(self) -> dict[str, Any]:
+        """A replay's folder has a journal of its own, which starts empty."""
+        return {"taken": 0, "saved": []}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._taken = self._saved = state["taken"]
+        self._taken, self._saved = state["taken"], state["saved"]
         self.waiting = self._journal.count_after(self._taken)
 
     async def _run(self, job: Callable[[], T]) -> T:

@@ -1,4 +1,4 @@
-"""rewards.db: each posted reward with its episode, from its receipt until a checkpoint has learnt from it."""
+"""rewards.db: each posted reward with its episode, from its receipt until every kept checkpoint has learnt from it."""
 
 import json
 import sqlite3

@@ -10,6 +10,7 @@ Nothing else waits: episodes go on while the trainer steps, and running ones go 
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -17,18 +18,22 @@ from typing import Any, TypeVar
 from temper.envs.protocol import Progress
 from temper.errors import InputError, JobError
 from temper.generation import RolloutEngine
+from temper.run import logs
 from temper.run.buffer import Feed, Harvest
-from temper.run.folder import EVALUATIONS, RunFolder
+from temper.run.folder import EPISODES, EVALUATIONS, RunFolder
 from temper.run.listener import Listener
 from temper.run.metrics import Clock, harvest_metrics
 from temper.run.probe import probe_parity
 from temper.run.recipe import Recipe
 from temper.run.scheduled import ScheduleRecords
 from temper.seeds import derive_seed
-from temper.train.protocol import Metrics, Trainer
+from temper.train.protocol import Metrics, Trainer, TrainerLost
 
 Evaluate = Callable[[], Awaitable[list[dict[str, Any]]]]
 T = TypeVar("T")
+
+MAX_SKIPPED_STEPS = 3
+"""In a row, for a gradient that is not finite."""
 
 log = logging.getLogger("temper")
 
@@ -46,6 +51,8 @@ class Loop:
     progress: Progress
     schedule: ScheduleRecords | None = None
     clock: Clock = field(default_factory=Clock)
+    max_skipped_steps: float = MAX_SKIPPED_STEPS
+    _skipped_steps: int = field(default=0, init=False)
     _interrupted: asyncio.Event = field(default_factory=asyncio.Event, init=False)
 
     @property
@@ -59,7 +66,11 @@ class Loop:
 
     async def train(self) -> None:
         while self.step < self.recipe.steps:
-            await self._to_its_end(self._train_on(await self._next_batch()))
+            await self.advance()
+
+    async def advance(self, *, save: bool = False) -> Metrics:
+        """One step. Returns its row."""
+        return await self._to_its_end(self._train_on(await self._next_batch(), save))
 
     async def _next_batch(self) -> Harvest:
         try:
@@ -69,11 +80,11 @@ class Loop:
             await self._save()
             raise
 
-    async def _train_on(self, harvest: Harvest) -> None:
+    async def _train_on(self, harvest: Harvest, save: bool) -> Metrics:
         recipe, clock, step = self.recipe, self.clock, self.step + 1
         metrics = harvest_metrics(harvest, version=self.step)
         with clock.timing("train"):
-            metrics |= await asyncio.to_thread(self.trainer.step, harvest.episodes, step)
+            metrics |= await self._update(harvest, step)
         if self.engine and self._is_due(recipe.push_every, step):
             with clock.timing("push"):
                 await self.engine.update_weights(self.trainer.weights(), step)
@@ -87,10 +98,31 @@ class Loop:
             metrics |= await self._evaluate()
         row = {"step": step, "elapsed_s": clock.elapsed, "episodes": step * recipe.batch_size}
         row |= metrics | (self.schedule.metrics() if self.schedule else {}) | clock.lap(metrics["tokens/trained"])
-        self.folder.log_step(row, harvest)
+        row = {key: value for key, value in row.items() if math.isfinite(value)}  # JSON has no others.
+        await asyncio.to_thread(self.folder.log_step, row, harvest, self.buffer.position())
         self.listener.stepped(row)
-        if self._is_due(recipe.checkpoint_every, step):
+        is_stuck = self._skipped_steps >= self.max_skipped_steps
+        if save or is_stuck or self._is_due(recipe.checkpoint_every, step):
             await self._save()
+        if is_stuck:
+            raise JobError(
+                f"the gradient was not finite in {self._skipped_steps} steps in a row, whose updates were skipped. "
+                f"The run is saved at step {step}, and their batches are in {self.folder.path / EPISODES}. "
+                "Check the rewards' scale and the learning rate"
+            )
+        return row
+
+    async def _update(self, harvest: Harvest, step: int) -> Metrics:
+        try:
+            metrics = await asyncio.to_thread(self.trainer.step, harvest.episodes, step)
+        except TrainerLost:
+            raise
+        except Exception:
+            self.folder.keep_failed_batch(harvest.episodes, step)
+            raise
+        skipped = sum(not math.isfinite(norm) for key, norm in metrics.items() if key.endswith("/grad_norm"))
+        self._skipped_steps = self._skipped_steps + 1 if skipped else 0
+        return metrics | ({"skipped/updates": skipped} if skipped else {})
 
     async def start(self) -> None:
         """Resumes, if there is a checkpoint."""
@@ -100,7 +132,7 @@ class Loop:
             if self.engine:
                 await self.engine.update_weights(self.trainer.weights(), saved.step)
         self.listener.started(self.step, self.recipe.steps)
-        is_evaluated = any(row["step"] == self.step for row in self.folder.read_log(EVALUATIONS))
+        is_evaluated = logs.last_row(self.folder.path / EVALUATIONS)[0].get("step") == self.step
         if not is_evaluated and (self.step == 0 or self._is_due_at_push(self.recipe.eval.every)):
             await self._evaluate()
         self.clock = Clock(saved.elapsed if saved else 0.0)
@@ -118,16 +150,16 @@ class Loop:
             log.warning("The evaluation at step %d failed, and training goes on: %s", self.step, error)
             return {}
         rows = [{"step": self.step, **result} for result in results or []]
+        self.folder.log_evaluations(rows)
         for row in rows:
-            self.folder.log_evaluation(row)
             self.listener.evaluated(row)
         return {f"eval/{row['env']}/{key}": row[key] for row in rows for key in ("mean_reward", "loss") if key in row}
 
-    async def _to_its_end(self, step: Awaitable[None]) -> None:
+    async def _to_its_end(self, step: Awaitable[T]) -> T:
         """Half a step cannot be saved, so an interrupt waits for the rest. A second one gives that up, unsaved."""
         task = asyncio.ensure_future(step)
         try:
-            await asyncio.shield(task)
+            return await asyncio.shield(task)
         except asyncio.CancelledError:
             log.info("Finishing the step to save it. Interrupt again to quit without saving.")
             self._interrupted.set()

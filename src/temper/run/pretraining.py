@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from temper.errors import InputError
+from temper.run import logs
 from temper.run.recipe import Recipe
 from temper.run.stored import StoredEpisodes
 from temper.run.tickets import TicketStream
@@ -17,8 +18,12 @@ log = logging.getLogger("temper")
 
 
 @contextmanager
-def rewarded_episodes(path: Path, tokenizer: str) -> Iterator[StoredEpisodes]:
+def rewarded_episodes(path: Path, tokenizer: str, first_bytes: int | None = None) -> Iterator[StoredEpisodes]:
+    """With `first_bytes`, those that the file had when it was that large."""
     with closing(StoredEpisodes(path, lambda episode: episode.reward is not None, tokenizer)) as episodes:
+        if first_bytes is not None and first_bytes < logs.size(episodes.file.path):
+            count = logs.count_within(episodes.file.path, first_bytes)
+            episodes.rows = [row for row in episodes.rows if row < count]
         if not len(episodes):
             raise InputError(f"critic.pretrain_on: {path} has no episode with a reward")
         yield episodes

@@ -17,7 +17,7 @@ FILE_NAME = "episodes.jsonl"
 
 
 def episode_line(episode: Episode, step: int, tokenizer: str) -> str:
-    """Nuclei and routes are left out: they can be a hundred times the rest, and only their own step needs them."""
+    """Nuclei and routes are left out: they can be a hundred times the rest, and replay.jsonl has them."""
     slim = replace(episode, segments=[replace(segment, nuclei=None, routes=None) for segment in episode.segments])
     record = {"format": FORMAT, "step": step, "tokenizer": tokenizer, **slim.to_json()}
     record["segments"] = list(map(_with_short_results, record["segments"]))
@@ -37,6 +37,22 @@ def _short(number: float | None) -> float | None:
     return int(rounded) if rounded.is_integer() and abs(rounded) < 1e6 else rounded
 
 
+def episodes_file(path: Path) -> Path:
+    return path / FILE_NAME if path.is_dir() else path
+
+
+def episode_of(row: Row) -> Episode:
+    """Raises BadRow."""
+    if not is_stored_episode(row):
+        raise BadRow(f"not a stored episode, as a run writes to its {FILE_NAME}")
+    if row["format"] != FORMAT:
+        raise BadRow(f"its format is {row['format']!r}, and this Temper reads {FORMAT}")
+    try:
+        return Episode.from_json({key: row[key] for key in row if key not in ("format", "step", "tokenizer")})
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadRow(f"a damaged episode ({error!r})") from None
+
+
 def is_stored_episode(row: Row) -> bool:
     return {"format", "segments", "tokenizer"} <= row.keys()
 
@@ -46,7 +62,7 @@ class StoredEpisodes:
 
     def __init__(self, path: Path, keep: Callable[[Episode], bool], tokenizer: str | None = None) -> None:
         """With `tokenizer`, refuses episodes whose ids mean something else."""
-        self.file, self._tokenizer = DataFile(path / FILE_NAME if path.is_dir() else path), tokenizer
+        self.file, self._tokenizer = DataFile(episodes_file(path)), tokenizer
         self.rows: list[int] = []
         for index in range(len(self.file.rows)):
             try:
@@ -71,16 +87,10 @@ class StoredEpisodes:
         self.file.rows.close()
 
     def _parse(self, row: dict[str, Any]) -> Episode:
-        if not is_stored_episode(row):
-            raise BadRow(f"not a stored episode, as a run writes to its {FILE_NAME}")
-        if (version := row.pop("format")) != FORMAT:
-            raise BadRow(f"its format is {version!r}, and this Temper reads {FORMAT}")
-        if row.pop("tokenizer") != self._tokenizer and self._tokenizer is not None:
+        episode = episode_of(row)
+        if self._tokenizer not in (None, row["tokenizer"]):
             raise BadRow("it was sampled with another tokenizer. `temper export --format messages` gives it as text")
-        try:
-            return Episode.from_json({key: value for key, value in row.items() if key != "step"})
-        except (KeyError, TypeError, ValueError) as error:
-            raise BadRow(f"a damaged episode ({error!r})") from None
+        return episode
 
 
 def is_successful(episode: Episode, min_reward: float) -> bool:

@@ -1,5 +1,6 @@
 """AdamW or Muon on fp32 masters, with gradient clipping and a learning-rate schedule."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -10,7 +11,6 @@ from pydantic import Field
 from torch import Tensor
 
 from temper import kernels
-from temper.errors import JobError
 from temper.kernels import Weight
 from temper.models.module import Model
 from temper.settings import Settings
@@ -19,6 +19,8 @@ from temper.train.ranks import ALONE, Piece, Ranks, State
 from temper.train.store import Arrangement, TieredStore
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+log = logging.getLogger("temper")
 
 
 class OptimizerConfig(Settings):
@@ -93,12 +95,13 @@ class Optimizer:
             blob.zero_()
 
     def step(self, lr_share: float) -> float:
-        """Apply the gradients and zero them. Returns their norm before clipping."""
+        """Apply the gradients and zero them. Returns their norm before clipping; if it is not finite, none apply."""
         config, norm = self._config, self._norm()
         if not math.isfinite(norm):
-            raise JobError(
-                f"the {self._owner}'s gradient is not finite; check the rewards' scale and the learning rate"
-            )
+            log.warning("The %s's gradient is not finite, so this update is skipped.", self._owner)
+            for one in self._parameters.values():
+                _grad(one.parameter).zero_()
+            return norm
         self._updates += 1
         clip = config.max_grad_norm / max(norm, config.max_grad_norm)
         with self._held() as blob:
