@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from temper.envs.protocol import BadTask, Score
-from temper.envs.rows.checked import CHECKED_ROWS
+from temper.envs.rows.survey import CHECKED_ROWS
 from temper.errors import InputError
 from tests.envs.playing import play, score
 
@@ -37,6 +37,8 @@ def test_the_opening_prompt(make_tasks, prompt, table, expected):
         ({"prompt": [USER], "solution": "2"}, {}),
         ({"prompt": [USER], "data_source": "sums", "reward_model": {"style": "rule", "ground_truth": "2"}}, {}),
         ({"input": "1+1=", "label": "2"}, {}),
+        ({"PROMPT": "1+1=", "Answer ": "2"}, {}),
+        ({"question": "1+1=", "Gold": {"sum": 2}}, {"prompt_column": "Question", "answer_column": "gold.sum"}),
         ({"q": "1+1=", "answer": "3", "gold": {"sum": 2}}, {"prompt_column": "q", "answer_column": "gold.sum"}),
     ],
 )
@@ -50,7 +52,7 @@ def test_the_peers_layouts_work_unchanged(make_tasks, row, table):
     [
         ('{"prompt": "a",', "not valid JSON"),
         ({"promt": "a", "answer": "1"}, 'no column "prompt".*Did you mean "promt"'),
-        ({"prompt": "a", "Answer": "1"}, 'no column "answer".*Did you mean "Answer"'),
+        ({"prompt": "a", "Answr": "1"}, 'no column "answer".* has "prompt", "Answr". Did you mean "Answr"'),
         ({"prompt": "a", "label": "1"}, 'no column "answer".*`answer_column`'),
         (GOOD | {"answer": None}, '"answer" is empty'),
         (GOOD | {"answer": float("nan")}, '"answer" is empty'),
@@ -74,6 +76,17 @@ def test_an_early_bad_row_is_named_when_the_set_opens(make_tasks, row, cause):
 def test_a_column_that_the_signature_requires_is_checked(make_tasks):
     with pytest.raises(InputError, match=r'line 1: no column "answers" for the reward.*Did you mean "answer"'):
         make_tasks([GOOD], "def score(completions, answers, hint=None, **kwargs): ...")
+
+
+def test_a_function_finds_a_column_as_it_is_written_and_in_lower_case(make_tasks):
+    code = "def score(completions, answer, Topic, **kwargs): return [len(answer[0] + Topic[0])]"
+    assert score(make_tasks([{"Prompt": "a", "ANSWER": "007", "Topic": "film"}], code), "").reward == 7
+
+
+def test_several_columns_make_one_prompt(make_tasks):
+    rows = [{"instruction": "Translate.", "input": "chat"}, {"instruction": "Count.", "input": ""}]
+    tasks = make_tasks(rows, prompt_column=["instruction", "input"])
+    assert list(tasks.known_prompts(2)) == [(0, "Translate.\n\nchat"), (1, "Count.")]
 
 
 def test_an_instruction_is_not_dropped_for_its_input_column(make_tasks):

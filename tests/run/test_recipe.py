@@ -1,7 +1,9 @@
+import tomllib
+
 import pytest
 
 from temper.errors import InputError
-from temper.run.recipe_file import load_recipe
+from temper.run.recipe_file import load_recipe, load_stages
 
 
 @pytest.mark.parametrize(
@@ -51,8 +53,9 @@ def test_a_model_beside_the_recipe_is_a_folder(project):
     assert load_recipe(project.recipe, ["model=org/name"]).model == "org/name"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_recipe_saved_on_windows_reads_the_same(project, encoding):
+    project.recipe.write_text(project.recipe.read_text() + 'system_prompt = "Réponds « vite »."\n')
     expected = load_recipe(project.recipe)
     project.recipe.write_bytes(project.recipe.read_text().replace("\n", "\r\n").encode(encoding))
     assert load_recipe(project.recipe) == expected
@@ -60,13 +63,49 @@ def test_a_recipe_saved_on_windows_reads_the_same(project, encoding):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"steps = \n", "not valid TOML.*line 1"), (b"\n# caf\xe9", "line 2 is not UTF-8"), (b"#" * 2**21, "larger than")],
-    ids=["syntax", "encoding", "size"],
+    [
+        (b"steps = \n", "not valid TOML.*line 1"),
+        ("\n# привет".encode("cp1251"), "line 2 is neither UTF-8 nor"),
+        (b"#" * 2**21, "larger than"),
+        ("model = \u201ca\u201d".encode(), "straight"),
+        (b'model = "C:\\Users"', "single quotes"),
+        (b"steps = 1\nSteps = 2", "steps twice"),
+    ],
+    ids=["syntax", "encoding", "size", "quotes", "backslash", "case"],
 )
 def test_a_broken_file_is_named(project, content, message):
     project.recipe.write_bytes(content)
     with pytest.raises(InputError, match=message):
         load_recipe(project.recipe)
+
+
+def test_keys_may_be_in_any_letter_case_but_the_users_own_keep_theirs(project):
+    project.write(
+        "recipe.toml",
+        """
+        MODEL = "a/b"
+        [Algorithm]
+        Name = "grpo"
+        [Rollout.Compaction]
+        Keep_Turns = 1
+        [[Env]]
+        Data = "shards/train-*.jsonl"
+        Reward = "reward.py:score"
+        Reward_Options = { Scale = 2 }
+        """,
+    )
+    recipe = load_recipe(project.recipe)
+    assert (recipe.model, recipe.algorithm.name, recipe.rollout.compaction.keep_turns) == ("a/b", "grpo", 1)
+    assert (recipe.env[0].name, recipe.env[0].reward_options) == ("train", {"Scale": 2})
+
+
+def test_a_dict_is_a_recipe_and_stays_as_it_was(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    table = tomllib.loads(project.recipe.read_text()) | {"model": project.model}
+    assert load_stages(table, ["algorithm.lr=0.5"]) == load_stages(project.recipe, ["algorithm.lr=0.5"])
+    assert table["algorithm"]["lr"] == 1e-3
+    with pytest.raises(InputError, match="put len in a file"):
+        load_stages(table | {"env": {"data": "train.jsonl", "reward": len}})
 
 
 @pytest.mark.parametrize("steps", [1, 19, 20, 199, 10_000])

@@ -4,6 +4,7 @@ import json
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -18,8 +19,10 @@ from temper.chat.conversation import Conversation
 from temper.chat.tokenizer import Tokenizer
 from temper.engine.core import Engine, EngineConfig
 from temper.engine.scheduler import Sequence
-from temper.envs.rows.jsonl import read_jsonl
-from temper.envs.rows.protocol import Row
+from temper.envs.columns import prompt_in, usual_prompt_column, written_columns
+from temper.envs.rows.checked import in_either_case
+from temper.envs.rows.formats import open_rows
+from temper.envs.rows.protocol import BadRow, Row
 from temper.episode import Segment
 from temper.errors import InputError
 from temper.files import replacing_file
@@ -65,25 +68,29 @@ def generate(
     stop: tuple[str, ...] = (),
     draft_steps: int | None = None,
     draft_vocab: int | None = None,
+    chat: bool = False,
+    prompt_column: str | None = None,
 ) -> BatchResult:
-    """Sample a continuation of each row's `prompt_ids` or `prompt`. The seed and the row's number fix its draws."""
+    """Sample a continuation of each row's `prompt_ids` or `prompt`. The seed and the row's number fix its draws.
+
+    With `chat`, a text prompt becomes a user message.
+    """
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
     config = validated(RolloutConfig, max_new_tokens=max_new_tokens, stop=stop, **sampling)
     engine_config = validated(EngineConfig, max_sequences=concurrency, draft_steps=draft_steps, draft_vocab=draft_vocab)
-    text = _Text(open_model(model))
+    text = _Text(open_model(model), chat, prompt_column)
     stop_when = text.required_tokenizer.stop_when(config.stop) if config.stop else None
     request = Request(
         (), max_new_tokens, config.sampling, 0, frozenset() if ignore_eos else text.stop_tokens, stop_when
     )
-    prompts = _checked(Path(input), text.prompt_ids)
-    with replacing_file(Path(output)) as file:
+    with _checked(Path(input), text.prompt_ids) as prompts, replacing_file(Path(output)) as file:
         engine = load_engine(text.checkpoint, engine_config)
         start = time.perf_counter()
         jobs = ((row, replace(request, prompt=ids, seed=derive_seed(seed, n))) for n, (row, ids) in enumerate(prompts))
         rows = rounds = accepted = 0
         with kernels.core():
             for row, sequence in _in_order(engine, jobs):
-                file.write(json.dumps(row | text.fields(sequence.request, sequence.output)) + "\n")
+                file.write(json.dumps(row | text.fields(sequence.request, sequence.output), default=str) + "\n")
                 rows, rounds = rows + 1, rounds + sequence.output.draft_rounds
                 accepted += sequence.output.accepted_drafts
         seconds = time.perf_counter() - start
@@ -93,33 +100,31 @@ def generate(
 def score(model: StrPath, input: StrPath, output: StrPath, *, temperature: float = 1.0) -> BatchResult:
     """The trainer's log-probs of each row's `output_ids` after its `prompt_ids`, within its `nuclei` if it has them."""
     sampling, checkpoint = validated(Sampling, temperature=temperature), open_model(model)
-    segments = _checked(Path(input), lambda row: _segment(row, checkpoint))
-    with replacing_file(Path(output)) as file:
+    with _checked(Path(input), lambda row: _segment(row, checkpoint)) as segments, replacing_file(Path(output)) as file:
         actor = Actor(load_model(checkpoint, Role.FORWARD), TrainerConfig(), sampling.temperature)
         start, rows, tokens = time.perf_counter(), 0, 0
         while group := list(islice(segments, _SCORED_TOGETHER)):
             with kernels.core(), torch.no_grad():
                 logprobs = actor.score(actor.pack([segment for _, segment in group])).logprobs
             for (row, _), own in zip(group, torch.split(logprobs, [one.actions for _, one in group]), strict=True):
-                file.write(json.dumps(row | {"logprobs": own.tolist()}) + "\n")
+                file.write(json.dumps(row | {"logprobs": own.tolist()}, default=str) + "\n")
             rows, tokens = rows + len(group), tokens + len(logprobs)
         return BatchResult(rows, tokens, time.perf_counter() - start)
 
 
-def _checked(path: Path, parse: Callable[[Row], T]) -> Iterator[tuple[Row, T]]:
-    """Reads the whole file before it yields, so that a bad row costs no work. Only a pipe is kept in memory."""
+@contextmanager
+def _checked(path: Path, parse: Callable[[Row], T]) -> Iterator[Iterator[tuple[Row, T]]]:
+    """Goes through every row first, so that a bad one costs no work."""
 
-    def rows() -> Iterator[tuple[Row, T]]:
-        for line, row in read_jsonl(path):
-            try:
-                yield row, parse(row)
-            except InputError as error:
-                raise InputError(f"{path} line {line}: {error}") from None
+    def parsed(index: int) -> tuple[Row, T]:
+        try:
+            return (row := rows.read(index)), parse(in_either_case(row))
+        except (BadRow, InputError) as error:
+            raise InputError(f"{path} {rows.place(index)}: {error}") from None
 
-    if not path.is_file():
-        return iter(list(rows()))
-    deque(rows(), maxlen=0)
-    return rows()
+    with closing(open_rows(path)) as rows:
+        deque(map(parsed, range(len(rows))), maxlen=0)
+        yield map(parsed, range(len(rows)))
 
 
 def _in_order(engine: Engine, jobs: Iterator[tuple[Row, Request]]) -> Iterator[tuple[Row, Sequence]]:
@@ -139,8 +144,8 @@ def _in_order(engine: Engine, jobs: Iterator[tuple[Row, Request]]) -> Iterator[t
 class _Text:
     """A model needs no tokenizer while its rows are ids."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, chat: bool, column: str | None) -> None:
+        self.checkpoint, self._chat, self._column = checkpoint, chat, column
 
     @cached_property
     def required_tokenizer(self) -> Tokenizer:
@@ -155,13 +160,17 @@ class _Text:
         return self._tokenizer.stop_tokens if self._tokenizer else self.checkpoint.eos_tokens
 
     def prompt_ids(self, row: Row) -> list[int]:
-        if row.get("prompt_ids") is not None:
+        column = self._column or usual_prompt_column(row)
+        if row.get("prompt_ids") is not None and not self._column:
             ids = _ids(row, "prompt_ids", self.checkpoint)
-        elif row.get("prompt") is not None:
-            ids = Conversation(self.required_tokenizer).open(row["prompt"])
+        elif self._column or row.get(column) is not None:
+            prompt = prompt_in(row, column)
+            if self._chat and isinstance(prompt, str) and prompt.strip():
+                prompt = [{"role": "user", "content": prompt}]
+            ids = Conversation(self.required_tokenizer).open(prompt)
             check_tokens(ids, self.checkpoint.config.vocab_size)
         else:
-            raise InputError(f'no column "prompt_ids" or "prompt"; the row has {", ".join(row) or "none"}')
+            raise InputError(f'no column "prompt_ids" or "prompt"; the row has {_columns(row)}')
         if not ids:
             raise InputError("the prompt is empty")
         check_room(len(ids), self.checkpoint.config.context_length)
@@ -180,9 +189,13 @@ class _Text:
         }
 
 
+def _columns(row: Row) -> str:
+    return ", ".join(written_columns(row)) or "none"
+
+
 def _ids(row: Row, column: str, checkpoint: Checkpoint) -> list[int]:
     if column not in row:
-        raise InputError(f'no column "{column}"; the row has {", ".join(row) or "none"}')
+        raise InputError(f'no column "{column}"; the row has {_columns(row)}')
     ids = row[column]
     if not isinstance(ids, list) or not all(type(token) is int for token in ids):
         raise InputError(f"{column} must be a list of whole numbers")

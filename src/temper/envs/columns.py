@@ -5,7 +5,6 @@ The first row settles which columns are meant, so that a later row cannot fall b
 
 import math
 import reprlib
-from collections.abc import Collection
 from decimal import Decimal
 from typing import Any
 
@@ -25,30 +24,45 @@ _RUBRIC_COLUMNS = ("rubric", "rubrics")
 
 class PromptColumn:
     def __init__(self, config: EnvConfig, first: Row) -> None:
-        is_slime = "prompt" not in first and "input" in first and ("label" in first or "metadata" in first)
-        self._config, self._column = config, config.prompt_column or ("input" if is_slime else "prompt")
+        self._config, self._column = config, config.prompt_column or usual_prompt_column(first)
 
     def prompt(self, row: Row) -> Prompt:
         """Raises BadRow."""
-        value = _require(row, self._column, "for the prompt", setting="prompt_column")
+        value = prompt_in(row, self._column)
         try:
             return opening_prompt(value, self._config.chat or self._config.has_tools, self._config.system_prompt)
         except BadPrompt as error:
-            raise BadRow(f'"{self._column}" {error}') from None
+            name = self._column if isinstance(self._column, str) else self._column[0]
+            raise BadRow(f'"{name}" {error}') from None
+
+
+def usual_prompt_column(first: Row) -> str:
+    is_slime = "prompt" not in first and "input" in first and ("label" in first or "metadata" in first)
+    return "input" if is_slime else "prompt"
+
+
+def prompt_in(row: Row, column: str | tuple[str, ...]) -> Any:
+    """The texts of several columns become paragraphs. Raises BadRow."""
+    if isinstance(column, str):
+        return require(row, column, "for the prompt", setting="prompt_column")
+    texts = {name: prompt_in(row, name) for name in column}
+    for name, text in texts.items():
+        if not isinstance(text, str | None):
+            raise BadRow(f'"{name}" must be text to be joined with other columns, not {reprlib.repr(text)}')
+    return "\n\n".join(text for text in texts.values() if text and text.strip())
 
 
 class RubricColumn:
     def __init__(self, config: JudgeReward, first: Row) -> None:
         self._config = config
         self._column = config.rubric_column or next((name for name in _RUBRIC_COLUMNS if name in first), "rubric")
-        self._is_missing = _find(first, self._column) is _ABSENT
+        self._is_missing = find(first, self._column, _ABSENT) is _ABSENT
 
     def criteria(self, row: Row) -> tuple[Criterion, ...]:
         """The recipe's, and then the row's. Raises BadRow."""
         if not self._config.rubric or (self._config.rubric_column and self._is_missing):
-            _require(row, self._column, "for the judge's rubric", setting="rubric_column")
-        cell = _find(row, self._column)
-        criteria = (*self._config.rubric, *rubric_in(None if cell is _ABSENT else cell, self._column))
+            require(row, self._column, "for the judge's rubric", setting="rubric_column")
+        criteria = (*self._config.rubric, *rubric_in(find(row, self._column), self._column))
         if not any(one.weight for one in criteria):
             raise BadRow(f'neither "{self._column}" nor the recipe\'s `rubric` has a criterion with a weight')
         return criteria
@@ -57,18 +71,19 @@ class RubricColumn:
 class RewardColumns:
     def __init__(self, answer_column: str | None, needs: Needs, first: Row) -> None:
         self._needs, self._is_named = needs, answer_column is not None
-        present = [column for column in needs.answer_columns if _find(first, column) is not _ABSENT]
+        present = [column for column in needs.answer_columns if find(first, column, _ABSENT) is not _ABSENT]
         self._answer = answer_column or next(iter(present or needs.answer_columns), None)
 
     def answer(self, row: Row) -> Any:
         """Raises BadRow, also if another column that the reward needs is missing."""
         for column in self._needs.columns:
-            _require(row, column, "for the reward function's parameter of that name")
+            if column not in row:  # It is passed by its exact name.
+                raise _missing(row, column, "for the reward function's parameter of that name")
         if self._answer is None:
             return None
         if not self._needs.answer_required and not self._is_named:
-            return None if (answer := _find(row, self._answer)) is _ABSENT else answer
-        answer = _require(row, self._answer, "for the reward's answer", setting="answer_column")
+            return find(row, self._answer)
+        answer = require(row, self._answer, "for the reward's answer", setting="answer_column")
         if self._needs.answer_is_text:
             for one in answer if isinstance(answer, list) and answer else [answer]:
                 _check_text(one, self._answer)
@@ -83,24 +98,39 @@ def _check_text(answer: Any, column: str) -> None:
         raise BadRow(f'"{column}" must be text, a number or a list of them, not {reprlib.repr(answer)}')
 
 
-def _find(row: Row, column: str) -> Any:
-    """A dotted name reaches into nested objects."""
-    if column in row:
-        return row[column]
-    value: Any = row
-    for key in column.split("."):
+def find(row: Row, column: str, default: Any = None) -> Any:
+    """A dotted name reaches into nested objects. Rows have each column in lower case too."""
+    for name in (column, column.strip().lower()):
+        if name in row:
+            return row[name]
+    first, *inner = column.split(".")
+    value: Any = row.get(first, row.get(first.lower(), _ABSENT))
+    for key in inner:
         value = value.get(key, _ABSENT) if isinstance(value, dict) else _ABSENT
+    return default if value is _ABSENT else value
+
+
+def require(row: Row, column: str, purpose: str, setting: str | None = None) -> Any:
+    """Raises BadRow."""
+    if (value := find(row, column, _ABSENT)) is _ABSENT:
+        raise _missing(row, column, purpose, f" `{setting}` names another column." if setting else "")
     return value
 
 
-def _require(row: Row, column: str, purpose: str, setting: str | None = None) -> Any:
-    value = _find(row, column)
-    if value is _ABSENT:
-        remedy = f" `{setting}` names another column." if setting else ""
-        raise BadRow(f'no column "{column}" {purpose}; the row has {_listed(row)}.{did_you_mean(column, row)}{remedy}')
-    return value
+def written_columns(row: Row) -> list[str]:
+    """Without the copies in lower case."""
+    first_spellings: dict[str, str] = {}
+    for name in row:
+        first_spellings.setdefault(name.strip().lower(), name)
+    return list(first_spellings.values())
 
 
-def _listed(names: Collection[str]) -> str:
-    shown = [f'"{name[:60]}"' for name in list(names)[:_SHOWN_COLUMNS]]
+def listed_columns(row: Row) -> str:
+    names = written_columns(row)
+    shown = [f'"{name[:60]}"' for name in names[:_SHOWN_COLUMNS]]
     return ", ".join(shown + ["..."] * (len(names) > _SHOWN_COLUMNS)) or "none"
+
+
+def _missing(row: Row, column: str, purpose: str, remedy: str = "") -> BadRow:
+    hint = did_you_mean(column, written_columns(row))
+    return BadRow(f'no column "{column}" {purpose}; the row has {listed_columns(row)}.{hint}{remedy}')

@@ -1,5 +1,6 @@
 """One `[[env]]` table of a recipe."""
 
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +23,16 @@ _FACTORY_KEYS = ("factory_options", "factory_timeout", *_GENERATED_KEYS)
 _TOOL_KEYS = ("tool_timeout", "tool_result_chars", "guard")
 _SANDBOX_KEYS = ("sandbox", "dockerfile")
 _DAY = 86_400
+_WILDCARDS = re.compile(r"[*?/]|\[.+\]")
+
+
+def _name_of_files(path: Path) -> str:
+    """That is "train" for train.jsonl.gz, train-*.parquet and train/*.csv."""
+    stem = Path(path.name.removesuffix(".gz")).stem
+    if not _WILDCARDS.search(stem):
+        return stem
+    names = (_WILDCARDS.sub("", part).strip("-_. ") for part in (stem, *reversed(path.parent.parts)))
+    return next(filter(None, names), "")
 
 
 class EnvConfig(Settings):
@@ -31,7 +42,7 @@ class EnvConfig(Settings):
     teacher: str | None = Field(None, min_length=1)
     """For distillation: a hub name, a folder or an earlier stage."""
     data: DataPath | None = None
-    """A file, or "owner/name/config:split" on the hub."""
+    """A file, a pattern of files, or "owner/name/config:split" on the hub."""
     eval_data: DataPath | None = None
     tasks: RecipePath | None = None
     """A task in Harbor's format, or a folder of them."""
@@ -43,7 +54,8 @@ class EnvConfig(Settings):
     system_prompt: str | None = Field(None, min_length=1)
     """Opens every conversation that has no system message. Implies `chat`."""
 
-    prompt_column: str | None = Field(None, min_length=1)
+    prompt_column: str | tuple[str, ...] | None = Field(None, min_length=1)
+    """The texts of several become paragraphs."""
     answer_column: str | None = Field(None, min_length=1)
     reward: str | tuple[Part, ...] | None = None
     """A built-in's name, "file.py:name", "package.module:name", a URL, or the parts of a weighted sum."""
@@ -119,7 +131,7 @@ class EnvConfig(Settings):
         factory = str(table.get("factory") or "").rpartition(":")[2]
         path = Path(str(table.get("data") or ""))
         hub = HubName.of(path)
-        data = hub.repo.partition("/")[2] if hub else Path(path.name.removesuffix(".gz")).stem
+        data = hub.repo.partition("/")[2] if hub else _name_of_files(path)
         return factory or data or Path(str(table.get("tasks") or "")).name or "env"
 
     @field_validator("teacher")

@@ -8,16 +8,20 @@ from typing import Any, Self
 
 from temper.chat.sft import encode_example
 from temper.chat.tokenizer import Tokenizer
+from temper.envs.columns import listed_columns, prompt_in, require
 from temper.envs.config import EnvConfig
 from temper.envs.protocol import BadTask
-from temper.envs.rows.checked import CHECKED_ROWS, DataFile
+from temper.envs.rows.checked import DataFile
 from temper.envs.rows.protocol import BadRow, Row
+from temper.envs.rows.survey import current_survey
 from temper.episode import Episode, Segment
 from temper.errors import InputError
 from temper.generation import check_tokens
 from temper.run.prompts import TokenLimits
 from temper.run.stored import StoredEpisodes, is_stored_episode, is_successful
 from temper.run.text import TextWindows, is_text
+
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Demonstrations:
@@ -84,10 +88,13 @@ class Demonstrations:
 
     def _survey(self) -> int:
         """Checks the first rows, and returns the most tokens in one."""
-        try:
-            return max(len(part.tokens) for index in range(len(self))[:CHECKED_ROWS] for part in self.segments(index))
-        except BadTask as error:
-            raise InputError(str(error)) from None
+        longest, survey = 0, current_survey()
+        for index in range(len(self))[: survey.limit]:
+            try:
+                longest = max(longest, *(len(part.tokens) for part in self.segments(index)))
+            except BadTask as error:
+                survey.note(str(error))
+        return longest
 
     def segments(self, index: int) -> list[Segment]:
         segments = [self._file.task(index, self._encode)] if self._stored is None else self._stored[index].segments
@@ -106,11 +113,7 @@ class Demonstrations:
 
     def _as_configured(self, row: Row) -> Row:
         """Honours the keys with which an environment shapes its prompts."""
-        env, row = self._env, dict(row)
-        for key, column in (("prompt", env.prompt_column), ("completion", env.answer_column)):
-            if column is not None and column not in row:
-                raise BadRow(f'no column "{column}"; the row has {", ".join(row)}')
-            row[key] = row.get(column or key)
+        env, row = self._env, {"prompt": None} | _with_example(row, self._env)
         if isinstance(row["prompt"], str) and (env.chat or env.system_prompt):
             row["prompt"] = [{"role": "user", "content": row["prompt"]}]
         key = "messages" if row.get("messages") else "prompt"
@@ -118,6 +121,36 @@ class Demonstrations:
         if env.system_prompt and isinstance(first, dict) and first.get("role") not in ("system", "developer"):
             row[key] = [{"role": "system", "content": env.system_prompt}, *row[key]]
         return row
+
+
+def _with_example(row: Row, env: EnvConfig) -> Row:
+    """The row with its example under the names that `encode_example` reads. Raises BadRow."""
+    found: Row = {}
+    if env.prompt_column:
+        found["prompt"] = prompt_in(row, env.prompt_column)
+    if env.answer_column:
+        found["completion"] = require(row, env.answer_column, "for the completion", "answer_column")
+    if row.get("messages") is None and row.get("conversations") is not None:
+        found["messages"] = row["conversations"]
+    example = row | found
+    for key in ("messages", "prompt", "completion"):
+        if isinstance(value := example.get(key), list):
+            example[key] = list(map(_from_sharegpt, value))
+        elif type(value) in (int, float) and value == value:  # Not NaN, which is pandas' empty cell.
+            example[key] = str(value)
+    if not ({"messages", "text"} & example.keys() or {"prompt", "completion"} <= example.keys()):
+        raise BadRow(
+            f"expected messages, or prompt and completion, or text; the row has {listed_columns(row)}. "
+            "`prompt_column` and `answer_column` name other columns."
+        )
+    return example
+
+
+def _from_sharegpt(message: Any) -> Any:
+    """TRL takes these too."""
+    if not isinstance(message, dict) or "role" in message or not isinstance(speaker := message.get("from"), str):
+        return message
+    return message | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value")}
 
 
 class Passages:

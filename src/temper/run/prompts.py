@@ -6,7 +6,7 @@ from typing import NamedTuple
 from temper.chat.conversation import Conversation
 from temper.chat.tokenizer import Tokenizer
 from temper.envs.protocol import TaskSet
-from temper.envs.rows.checked import CHECKED_ROWS
+from temper.envs.rows.survey import current_survey
 from temper.errors import InputError
 from temper.generation import check_tokens
 from temper.rollout.agent import check_room, check_takes_effort
@@ -24,15 +24,16 @@ def longest_prompt(
     tasks: TaskSet, tokenizer: Tokenizer, config: RolloutConfig, limits: TokenLimits, *, hint: bool = True
 ) -> int:
     """In tokens. Raises InputError at a prompt that the template refuses or the context cannot hold."""
-    longest = 0
-    for index, prompt in tasks.known_prompts(CHECKED_ROWS):
+    longest, survey = 0, current_survey()
+    for index, prompt in tasks.known_prompts(survey.limit):
         try:
             check_takes_effort(prompt, config)
             ids = Conversation(tokenizer, tasks.tools or None, config.template_options).open(prompt)
             check_tokens(ids, limits.vocab_size)
             check_room(len(ids), limits.context_length)
         except InputError as error:
-            raise InputError(f"{tasks.label(index)}: {error}") from None
+            survey.note(f"{tasks.label(index)}: {error}")
+            continue
         if hint and not longest and isinstance(prompt, str) and tokenizer.has_template:
             log.info(
                 'The prompts of "%s" are plain text, which this chat model will continue and not answer. '

@@ -1,16 +1,18 @@
 """Reading a recipe from TOML, with overrides from the command line."""
 
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from temper.envs.config import EnvConfig
-from temper.envs.rows.encoding import as_text, open_utf8
+from temper.envs.rows.encoding import NOT_TEXT, as_text, open_utf8, undecoded_line
 from temper.envs.spelling import did_you_mean
+from temper.envs.toml_text import parse_toml, with_lower_keys
 from temper.envs.user_code import is_reference
 from temper.errors import InputError
 from temper.run.recipe import Recipe
@@ -18,6 +20,9 @@ from temper.run.stages import Table, link_stages, named_stages, stage_folder, wh
 from temper.settings import explain
 
 MAX_CHARACTERS = 1 << 20
+
+RecipeSource = str | PathLike[str] | Mapping[str, Any]
+"""A TOML file, or its tables. Paths in those are relative to the working folder."""
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -27,9 +32,13 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     return recipe
 
 
-def load_stages(path: Path, overrides: Sequence[str] = (), out: Path = Path()) -> dict[str, Recipe]:
+def load_stages(source: RecipeSource, overrides: Sequence[str] = (), out: Path = Path()) -> dict[str, Recipe]:
     """A recipe without stages is one, called "". The names of earlier stages become their places under `out`."""
-    shared = read_toml(path)
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    if isinstance(source, Mapping):
+        path, shared = Path("recipe"), _as_toml(source)
+    else:
+        shared = read_toml(path := Path(source).expanduser())
     if "stages" in shared:
         raise InputError(f"{path}: unknown key stages; each one is written as [[stage]]")
     if "stage" not in shared:
@@ -108,18 +117,30 @@ def _foreign_key(error: ValidationError, table: Table) -> str | None:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """The keys of a recipe's tables come in lower case, however they were written."""
     with as_text(open_utf8(path)) as file:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path} is not a recipe: it is larger than {MAX_CHARACTERS >> 20} MiB")
+    if line := undecoded_line(text):
+        raise InputError(f"{path} line {line} {NOT_TEXT}")
     try:
-        text.encode()
-        return tomllib.loads(text)
-    except UnicodeEncodeError as error:
-        line = text.count("\n", 0, error.start) + 1
-        raise InputError(f"{path} line {line} is not UTF-8; save the file as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        table: Table = with_lower_keys(parse_toml(text), [Recipe])
+        return table | ({"stage": with_lower_keys(table["stage"], [Recipe])} if "stage" in table else {})
+    except InputError as error:
+        raise InputError(f"{path} {error}") from None
+
+
+def _as_toml(value: Any) -> Any:
+    """A copy that overrides may change, of the types that a file would give."""
+    if isinstance(value, Mapping):
+        return {str(key): _as_toml(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_toml, value))
+    if callable(value):
+        name = getattr(value, "__name__", "name")
+        raise InputError(f'a recipe names code and cannot hold it: put {name} in a file, and give "file.py:{name}"')
+    return fspath(value) if isinstance(value, PathLike) else value
 
 
 def _apply(override: str, table: dict[str, Any]) -> None:

@@ -1,14 +1,14 @@
-"""A file of plain text, cut into windows of tokens."""
+"""Files of plain text, cut into windows of tokens."""
 
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
 from temper.chat.tokenizer import Tokenizer
-from temper.envs.rows.encoding import as_bytes, as_text, open_utf8
+from temper.envs.rows.encoding import NOT_TEXT, as_text, open_utf8, pieces, undecoded_line
+from temper.envs.rows.patterns import files_of
 from temper.episode import Segment
 from temper.errors import InputError
 from temper.generation import check_tokens
@@ -26,13 +26,12 @@ class TextWindows:
 
     def __init__(self, path: Path, tokenizer: Tokenizer, length: int, vocab_size: int) -> None:
         parts, count, self._start = [np.empty(0, np.int32)], 0, tokenizer.encode("")
-        with as_text(open_utf8(path)) as file:
-            for piece in _pieces(file):
-                tokens = tokenizer.encode(piece, add_special_tokens=False)
-                check_tokens(tokens, vocab_size)
-                parts.append(np.array(tokens, np.int32))
-                if (count := count + len(tokens)) > MAX_TOKENS:
-                    raise InputError(f"{path} has more than {MAX_TOKENS:,} tokens; give so much text as rows of JSONL")
+        for piece in _pieces(path):
+            tokens = tokenizer.encode(piece, add_special_tokens=False)
+            check_tokens(tokens, vocab_size)
+            parts.append(np.array(tokens, np.int32))
+            if (count := count + len(tokens)) > MAX_TOKENS:
+                raise InputError(f"{path} has more than {MAX_TOKENS:,} tokens; give so much text as rows of JSONL")
         self._tokens = np.concatenate(parts)
         self.length = min(length, len(self._start) + count)
         self._stride = self.length - len(self._start)
@@ -50,11 +49,12 @@ class TextWindows:
         return hashlib.sha256(self._tokens.tobytes()).hexdigest()[:16]
 
 
-def _pieces(file: IO[str]) -> Iterator[str]:
-    """Each ends with a line. Bytes that are not UTF-8 are read as Windows-1252."""
-    while piece := file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS):
-        try:
-            piece.encode()
-        except UnicodeEncodeError:
-            piece = as_bytes(piece).decode("cp1252", "replace")
-        yield piece
+def _pieces(pattern: Path) -> Iterator[str]:
+    for path in files_of(pattern):
+        lines = 0
+        with as_text(open_utf8(path)) as file:
+            for piece in pieces(file, _PIECE_CHARACTERS):
+                if line := undecoded_line(piece):
+                    raise InputError(f"{path} line {lines + line} {NOT_TEXT}")
+                lines += piece.count("\n")
+                yield piece

@@ -11,7 +11,6 @@ import pytest
 
 from temper.envs.rows import json_array, jsonl
 from temper.envs.rows.formats import open_rows
-from temper.envs.rows.jsonl import read_jsonl
 from temper.envs.rows.protocol import BadRow
 from temper.errors import InputError
 
@@ -39,6 +38,8 @@ WRITERS = {
     "lines.json": as_jsonl,
     "no-suffix": as_jsonl,
     "array.json": lambda rows: json.dumps(rows, ensure_ascii=False, indent=2),
+    "wrapped.json": lambda rows: json.dumps({"data": rows}, ensure_ascii=False, indent=2),
+    "jq.json": lambda rows: "\n".join(json.dumps(row, ensure_ascii=False, indent=2) for row in rows),
     "a.csv": lambda rows: as_table(rows, ","),
     "semicolons.CSV": lambda rows: as_table(rows, ";"),
     "excel.csv": lambda rows: "sep=:\n" + as_table(rows, ":") + ":\n",
@@ -65,7 +66,7 @@ def read_all(path):
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("save", SAVES)
 def test_however_a_file_is_saved_it_has_the_same_rows_and_fingerprint(tmp_path, monkeypatch, name, save):
-    monkeypatch.setattr(json_array, "_PIECE", 7)
+    monkeypatch.setattr(json_array, "_PIECE", 7 if name != "wrapped.json" else 40)
     rows, path = random_rows(40), tmp_path / name
     path.write_bytes(WRITERS[name](rows).encode())
     clean = read_all(path)
@@ -101,12 +102,13 @@ def test_parquet_is_read_in_any_order(tmp_path, group):
         ("a.jsonl", b'{}\n\n{"a": 1,}\n{}', "line 3", "not valid JSON: .* at column"),
         ("a.jsonl", b'{}\n{"a": \n{}', "line 2", "each row must be on one line"),
         ("a.jsonl", b'{}\n"text"\n{}', "line 2", "must be a JSON object"),
-        ("a.jsonl", b'{}\n{"a": "caf\xe9"}\n{}', "line 2", "0xE9 is not UTF-8"),
+        ("a.jsonl", b'{}\n{"a": "\xef\xf0\xe8\xe2"}\n{}', "line 2", "0xEF is neither UTF-8 nor Windows-1252"),
         ("a.jsonl", b'{}\n{"a": ' + b"[" * 100_000 + b"\n{}", "line 2", "nested too deeply"),
         ("a.json", b"[{}, 3, {}]", "line 1, row 2", "must be a JSON object"),
         ("a.csv", b'a,b\n"1\n1",2\n1,2,3\n1,2', "line 4", "3 cells and the header has 2; quote"),
         ("a.csv", b"a,b\n1,2\n1\n1,2", "line 3", "1 cells and the header has 2"),
-        ("a.csv", b"a,b\n1,2\ncaf\xe9,2\n1,2", "line 3", "0xE9 is not UTF-8"),
+        ("a.csv", b"a,b\n1,2\n\xc3\xa9 \xe9,2\n1,2", "line 3", "0xE9 is neither"),
+        ("a.csv", b"a,b\n1,2\n[{'role': 'us,2\n1,2", "line 3", "not a whole one"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -132,7 +134,8 @@ def test_a_bad_row_is_placed_and_its_neighbours_are_read(tmp_path, name, content
         ("a.csv", b"a,b,a\n1,2,3\n", 'names "a" 2 times'),
         ("a.parquet", b"PAR1 cut short", "cannot be read as Parquet"),
         ("a.jsonl.gz", gzip.compress(b"{}\n" * 99)[:-9], "cannot be read"),
-        ("a.xlsx", b"PK\x03\x04", "is not JSONL, JSON or Parquet"),
+        ("a.csv", b"PK\x03\x04", "is a workbook"),
+        ("a.yaml", b"a: 1", "is not JSONL, JSON or Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -161,16 +164,6 @@ def test_a_row_that_was_overwritten_is_not_misread(tmp_path):
         (tmp_path / "a.jsonl").write_text('{"a": 2}\n')
         with pytest.raises(BadRow, match="has changed"):
             rows.read(0)
-
-
-def test_the_streaming_reader_yields_numbered_rows_up_to_a_bad_one(tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"a": 1}\n\n{"a": "007"}\n{\n', encoding="utf-16")
-    rows = read_jsonl(tmp_path / "a.jsonl")
-    assert [next(rows), next(rows)] == [(1, {"a": 1}), (3, {"a": "007"})]
-    with pytest.raises(InputError, match=r"a.jsonl line 4: not valid JSON"):
-        next(rows)
-    with pytest.raises(InputError, match=r"b.jsonl cannot be read: No such file"):
-        next(read_jsonl(tmp_path / "b.jsonl"))
 
 
 @pytest.mark.parametrize(("header", "cell"), [("a, b", "2"), ("a,b", " 2")])

@@ -1,8 +1,6 @@
 """A task folder, read and checked. Nothing here starts a sandbox."""
 
-import codecs
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +8,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from temper.envs.harbor.config import Artifact, Healthcheck, StepConfig, TaskConfig, Verifier
+from temper.envs.rows.encoding import NOT_TEXT, undecoded_line, unix_text
+from temper.envs.toml_text import parse_toml, with_lower_keys
 from temper.errors import InputError
 from temper.sandbox.files import FileError, digest, read_tree
 from temper.settings import explain
@@ -19,8 +19,8 @@ CERTIFICATE = "certificate.json"
 """An audit's result, kept in the task's folder."""
 
 _CANARY_LINES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\n|\Z))+\n*", re.IGNORECASE)
-_CANARY = re.compile(rb"canary[ _-]*(?:guid|string)|never appear in training|(?:harbor|bench)-canary", re.IGNORECASE)
-_LOOPBACK = re.compile(rb"\blocalhost\b|\b127\.0\.0\.1\b")
+_CANARY = re.compile(r"canary[ _-]*(?:guid|string)|never appear in training|(?:harbor|bench)-canary", re.IGNORECASE)
+_LOOPBACK = re.compile(r"\blocalhost\b|\b127\.0\.0\.1\b")
 _COMPOSE = ("docker-compose.yaml", "docker-compose.yml")
 
 
@@ -67,14 +67,12 @@ class Task:
         """Raises InputError, naming the folder and the reason, for a task that is malformed or cannot run here."""
         folder = Path(folder).resolve()
         try:
-            config = TaskConfig.model_validate(tomllib.loads(read_text(folder, folder / "task.toml")))
+            config = _config(folder)
             dockerfile = _dockerfile(folder, config)
             if len({step.name for step in config.steps}) < len(config.steps):
                 raise InputError("task.toml: two steps have the same name")
             steps = tuple(_step(folder, config, step) for step in config.steps or [None])
             return cls(folder, config, dockerfile, steps, _has_canary(folder, steps))
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise InputError(f"{folder}: task.toml: {error}") from None
         except ValidationError as error:
             raise InputError(f"{folder}: task.toml: {explain(error)}") from None
         except (InputError, OSError) as error:
@@ -114,12 +112,18 @@ def read_text(task: Path, path: Path) -> str:
         raise InputError(f"{name} is missing")
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{name} is larger than {MAX_TEXT_BYTES >> 20} MiB")
-    data = path.read_bytes()
+    text = unix_text(path.read_bytes())
+    if line := undecoded_line(text):
+        raise InputError(f"{name} line {line} {NOT_TEXT}")
+    return text
+
+
+def _config(folder: Path) -> TaskConfig:
+    text = read_text(folder, folder / "task.toml")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{name} is not UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text)
+        return TaskConfig.model_validate(with_lower_keys(parse_toml(text), [TaskConfig]))
+    except InputError as error:
+        raise InputError(f"task.toml {error}") from None
 
 
 def _inside(task: Path, path: Path) -> Path:
@@ -185,9 +189,9 @@ def _has_canary(task: Path, steps: tuple[Step, ...]) -> bool:
     )
 
 
-def _mentions(pattern: re.Pattern[bytes], paths: list[Path]) -> bool:
+def _mentions(pattern: re.Pattern[str], paths: list[Path]) -> bool:
     for path in filter(Path.is_file, paths):
         with path.open("rb") as file:
-            if pattern.search(file.read(1 << 16)):
+            if pattern.search(unix_text(file.read(1 << 16))):
                 return True
     return False

@@ -7,10 +7,9 @@ from typing import TypeVar
 from temper.envs.protocol import BadTask
 from temper.envs.rows.formats import open_rows
 from temper.envs.rows.hub_name import HubName
-from temper.envs.rows.protocol import BadRow, Row
+from temper.envs.rows.protocol import BadRow, Row, Rows
+from temper.envs.rows.survey import current_survey
 from temper.errors import InputError
-
-CHECKED_ROWS = 10_000
 
 T = TypeVar("T")
 
@@ -18,19 +17,26 @@ T = TypeVar("T")
 class DataFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.rows = open_rows(path)
+        self.rows: Rows = _InEitherCase(open_rows(path))
         self._name = str(path) if HubName.of(path) else path.name
 
     def label(self, index: int) -> str:
         return f"{self._name} {self.rows.place(index)}"
 
-    def check(self, use: Callable[[Row], object], limit: int = CHECKED_ROWS) -> None:
-        """Raises InputError at the first row that cannot be read, or for which `use` raises BadRow."""
-        for index in range(min(len(self.rows), limit)):
+    def check(self, use: Callable[[Row], object], limit: int | None = None) -> None:
+        """Raises InputError at the first row that cannot be read, or for which `use` raises BadRow.
+
+        Without a `limit`, the current survey says how many rows are checked, and may note the bad ones and go on.
+        """
+        survey = current_survey()
+        for index in range(min(len(self.rows), limit or survey.limit)):
             try:
                 use(self.rows.read(index))
             except BadRow as error:
-                raise InputError(f"{self.path} {self.rows.place(index)}: {error}") from None
+                fault = f"{self.path} {self.rows.place(index)}: {error}"
+                if limit:
+                    raise InputError(fault) from None
+                survey.note(fault)
 
     def task(self, index: int, use: Callable[[Row], T]) -> T:
         """What `use` makes of a row. Raises BadTask."""
@@ -38,3 +44,28 @@ class DataFile:
             return use(self.rows.read(index))
         except BadRow as error:
             raise BadTask(f"{self.label(index)}: {error}") from None
+
+
+def in_either_case(row: Row) -> Row:
+    """A column "Answer" is also there as "answer", so that users' code finds it under both."""
+    return row | {plain: value for name, value in row.items() if (plain := name.strip().lower()) not in row}
+
+
+class _InEitherCase:
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def read(self, index: int) -> Row:
+        return in_either_case(self._rows.read(index))
+
+    def place(self, index: int) -> str:
+        return self._rows.place(index)
+
+    def fingerprint(self) -> str:
+        return self._rows.fingerprint()
+
+    def close(self) -> None:
+        self._rows.close()

@@ -1,72 +1,72 @@
-"""CSV and TSV with a header. Every cell is text."""
+"""CSV and TSV with a header."""
 
 import csv
-import json
-import re
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from temper.envs.rows.encoding import as_bytes, as_text
+from temper.envs.rows.cells import cell_value
+from temper.envs.rows.encoding import as_bytes, as_text, pieces
+from temper.envs.rows.header import Layout, find_layout
 from temper.envs.rows.indexed import IndexedRows
 from temper.envs.rows.jsonl import decode
 from temper.envs.rows.protocol import MAX_ROW_BYTES, BadRow, Row
 from temper.errors import InputError
 
-_EXCEL_HINT = re.compile(r"sep=(.)\s*")
-_ENCODER = json.JSONEncoder(ensure_ascii=False)
+_CELL_END = "\x00\x1f\x1e"
+"""Joining cells is ten times as fast as writing JSON. A cell that held this would make its row too wide, and bad."""
+
+log = logging.getLogger("temper")
 
 
 def delimited_rows(file: IO[bytes], path: Path, delimiters: str) -> IndexedRows:
-    """The delimiter is the one of `delimiters` that the header has most of, or else the first."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     with as_text(file) as text:
-        first = next((line for line in text if line.strip()), "")
-        hint = _EXCEL_HINT.fullmatch(first)
+        layout = find_layout(next(pieces(text), ""), delimiters)
         text.seek(0)
-        delimiter = hint[1] if hint else max(delimiters, key=first.count)
-        spaced = first.count(delimiter) == first.count(delimiter + " ") > 0  # As in the header "prompt, answer".
-        lines = _cells(text, path, delimiter, spaced)
-        if hint:
-            next(lines)
-        header = _header(*next(lines, (1, [])), path)
-        return IndexedRows.copied(_records(header, lines), partial(_parse, width=len(header)))
+        if "".join(text.readline() for _ in range(layout.title_lines)).strip():
+            log.info("%s: the header is taken to be line %d.", path, layout.title_lines + 1)
+        lines = _cells(text, path, layout)
+        line, cells = next(lines, (1, []))
+        header = _header(line, cells, path)
+        records = ((line, as_bytes(_CELL_END.join(row) + _CELL_END)) for line, row in lines if not _repeats(row, cells))
+        return IndexedRows.copied(records, partial(_parse, header=header), as_bytes(repr(header).lower()))
 
 
-def _cells(text: IO[str], path: Path, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = 1
+def _cells(text: IO[str], path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(text, delimiter=layout.delimiter, skipinitialspace=layout.is_spaced, strict=True)
+    line = first = layout.title_lines + 1
     try:
         for cells in reader:
-            if "".join(cells).strip():
+            if any(map(str.strip, cells)):
                 yield line, cells
-            line = reader.line_num + 1
+            line = first + reader.line_num
     except csv.Error as error:
         raise InputError(f'{path} line {line}: {error}; close every quote, and write one inside a cell as ""') from None
 
 
+def _repeats(row: list[str], header: list[str]) -> bool:
+    """Files that were joined with `cat` have their header in the middle too, perhaps after a mark."""
+    return row[-1] == header[-1] and len(row) > 1 and [row[0].lstrip("\ufeff"), *row[1:]] == header
+
+
 def _header(line: int, cells: list[str], path: Path) -> list[str]:
-    names = [cell.strip() for cell in cells]
+    try:
+        names = [decode(as_bytes(cell)).strip() for cell in cells]
+    except BadRow as error:
+        raise InputError(f"{path} line {line}: {error}") from None
     for name, count in Counter(names).items():
         if name and count > 1:
             raise InputError(f'{path} line {line}: the header names "{name}" {count} times')
     return names
 
 
-def _records(header: list[str], lines: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, bytes]]:
-    """A row as a JSON object or, if its cells do not fit the header, as their number."""
-    width = len(header)
-    for line, cells in lines:
-        fits = len(cells) >= width and not any(cells[width:])
-        row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-        yield line, as_bytes(_ENCODER.encode(row if fits else len(cells)))
-
-
-def _parse(record: bytes, width: int) -> Row:
-    row = json.loads(decode(record))
-    if not isinstance(row, dict):
-        advice = "; quote a cell that holds the delimiter" if row > width else ""
-        raise BadRow(f"the row has {row} cells and the header has {width}{advice}")
-    return row
+def _parse(record: bytes, header: list[str]) -> Row:
+    cells, width = decode(record).split(_CELL_END)[:-1], len(header)
+    if any(header[len(cells) :]) or any(map(str.strip, cells[width:])):
+        advice = "; quote a cell that holds the delimiter" if len(cells) > width else ""
+        raise BadRow(f"the row has {len(cells)} cells and the header has {width}{advice}")
+    return {name: cell_value(name, cell) for name, cell in zip(header, cells, strict=False) if name}

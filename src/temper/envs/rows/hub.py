@@ -8,9 +8,9 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from temper.envs.rows.hub_layout import NotInDataset, for_client, matching, split_patterns
 from temper.envs.rows.hub_name import HubName
+from temper.envs.rows.patterns import MAX_FILES
 from temper.errors import InputError
 
-MAX_FILES = 512
 MAX_GIB = 32
 _LISTING_TIMEOUT = 30
 _CARD = "README.md"

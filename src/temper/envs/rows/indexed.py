@@ -17,10 +17,12 @@ Record = tuple[int, int, bytes]
 class IndexedRows:
     """Owns `file`. A row is parsed when it is read, so a bad one spoils no other."""
 
-    def __init__(self, file: IO[bytes], records: Iterable[Record], parse: Callable[[bytes], Row]) -> None:
+    def __init__(
+        self, file: IO[bytes], records: Iterable[Record], parse: Callable[[bytes], Row], header: bytes = b""
+    ) -> None:
         self._file, self._parse = file, parse
         self._lines, self._offsets, self._sizes, self._checksums = array("Q"), array("Q"), array("I"), array("I")
-        self._hash = hashlib.sha256()
+        self._hash = hashlib.sha256(header)
         try:
             for line, offset, record in records:
                 self._lines.append(line)
@@ -33,7 +35,7 @@ class IndexedRows:
             raise
 
     @classmethod
-    def copied(cls, numbered: Iterable[tuple[int, bytes]], parse: Callable[[bytes], Row]) -> Self:
+    def copied(cls, numbered: Iterable[tuple[int, bytes]], parse: Callable[[bytes], Row], header: bytes = b"") -> Self:
         """For formats whose rows cannot be read in place: they go to a temporary file."""
         copy = tempfile.TemporaryFile()  # noqa: SIM115 (close() closes it)
 
@@ -44,7 +46,7 @@ class IndexedRows:
                 offset += copy.write(record)
             copy.flush()
 
-        return cls(copy, write(), parse)
+        return cls(copy, write(), parse, header)
 
     def __len__(self) -> int:
         return len(self._lines)

@@ -1,4 +1,4 @@
-"""One JSON array of objects, read a piece at a time."""
+"""JSON that is not one object a line, read a piece at a time."""
 
 import json
 import re
@@ -14,12 +14,19 @@ from temper.errors import InputError
 
 _PIECE = 2**20
 _NOT_SPACE = re.compile(r"[^ \t\n]")
+_WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|items|train|test)"\s*:\s*(?=\[\s*\{)')
 _DECODER = json.JSONDecoder()
 
 
-def json_array_rows(file: IO[bytes], path: Path) -> IndexedRows:
+def is_json_document(head: bytes, suffix: str) -> bool:
+    """An array of objects, an object that wraps one, or indented objects one after another, as jq prints them."""
+    is_wrapped = suffix == ".json" and _WRAPPER.match(head.decode(errors="replace"))
+    return bool(head.startswith(b"[") or re.match(rb"\{\s*\n\s+\"", head) or is_wrapped)
+
+
+def json_document_rows(file: IO[bytes], path: Path) -> IndexedRows:
     with as_text(file) as text:
-        return IndexedRows.copied(_elements(_Scanner(text, path)), parse_object)
+        return IndexedRows.copied(_objects(_Scanner(text, path)), parse_object)
 
 
 class _Scanner:
@@ -41,6 +48,12 @@ class _Scanner:
         if found := self.peek() == character:
             self._position += 1
         return found
+
+    def skip_match(self, pattern: re.Pattern[str]) -> bool:
+        self.peek()
+        if found := pattern.match(self._buffer, self._position):
+            self._take(found.end())
+        return bool(found)
 
     def value(self) -> str:
         while True:
@@ -71,11 +84,23 @@ class _Scanner:
         return bool(more)
 
 
+def _objects(scanner: _Scanner) -> Iterator[tuple[int, bytes]]:
+    if scanner.skip_match(_WRAPPER):
+        yield from _elements(scanner)
+        if not scanner.skip("}"):
+            scanner.fail("an object that holds the rows must hold nothing else")
+    elif scanner.peek() == "[":
+        yield from _elements(scanner)
+    else:
+        while scanner.peek() == "{":
+            yield scanner.line, as_bytes(scanner.value())
+    if scanner.peek():
+        scanner.fail("expecting one array of objects, or one object a line")
+
+
 def _elements(scanner: _Scanner) -> Iterator[tuple[int, bytes]]:
     scanner.skip("[")
     while not scanner.skip("]"):
         yield scanner.line, as_bytes(scanner.value())
         if not scanner.skip(",") and scanner.peek() != "]":
             scanner.fail("expecting ',' or ']'")
-    if scanner.peek():
-        scanner.fail("expecting one array of objects, or one object a line")

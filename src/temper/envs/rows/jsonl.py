@@ -8,21 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from temper.envs.rows.encoding import open_utf8
+from temper.envs.rows.encoding import NOT_TEXT
 from temper.envs.rows.indexed import IndexedRows, Record
 from temper.envs.rows.protocol import MAX_ROW_BYTES, BadRow, Row
 from temper.errors import InputError
-
-
-def read_jsonl(path: Path) -> Iterator[tuple[int, Row]]:
-    """Each row with its line number, from 1. Raises InputError at the first bad one."""
-    with open_utf8(path) as file:
-        for line, _, record in _records(file, path):
-            try:
-                row = parse_object(record)
-            except BadRow as error:
-                raise InputError(f"{path} line {line}: {error}") from None
-            yield line, row
 
 
 def jsonl_rows(file: IO[bytes], path: Path) -> IndexedRows:
@@ -45,7 +34,7 @@ def decode(record: bytes) -> str:
     try:
         return record.decode()
     except UnicodeDecodeError as error:
-        raise BadRow(f"byte 0x{record[error.start]:02X} is not UTF-8; save the file as UTF-8") from None
+        raise BadRow(f"byte 0x{record[error.start]:02X} {NOT_TEXT}") from None
 
 
 def parse_object(record: bytes) -> Row:
@@ -66,4 +55,6 @@ def parse_object(record: bytes) -> Row:
 def _explain(error: json.JSONDecodeError) -> str:
     if error.pos >= len(error.doc):
         return "the line ends before the row does; each row must be on one line"
+    if error.doc.startswith("```"):
+        return "remove the code fence"
     return f"{error.msg.removesuffix(' at')} at column {error.colno}, near {error.doc[error.pos : error.pos + 20]!r}"
