@@ -1,4 +1,4 @@
-// The kernels that each instruction set provides. Arrays are dense and row-major; temper/kernels/cpu.py checks them.
+// The kernels that each instruction set provides. Arrays are dense and row-major; temper/kernels/cpu/ checks them.
 #pragma once
 
 #include <cstdint>

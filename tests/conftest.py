@@ -1,8 +1,20 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run tests/gpu on a real GPU, not on a simulated one.")
+
+
+def pytest_configure(config):
+    os.environ["TEMPER_DEVICE"] = "cpu"
+    if not config.getoption("--gpu"):
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
 
 
 @pytest.fixture(scope="session")

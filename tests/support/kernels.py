@@ -11,9 +11,9 @@ quick = settings(max_examples=25, suppress_health_check=[HealthCheck.function_sc
 BF16 = 6e-3
 
 
-def weight(values):
+def weight(values, device=CPU):
     made = (Matrix if values.dim() == 2 else Vector)({"w": len(values)}, *values.shape[1:])
-    made.allocate(Role.TRAINED, CPU)
+    made.allocate(Role.TRAINED, device)
     made.load({"w": values})
     return made
 

@@ -17,7 +17,7 @@ from temper.train.actor import Actor
 from temper.train.config import TrainerConfig
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 VOCAB = 101
 _EXPERTS = {"moe_intermediate_size": 21, "num_experts_per_tok": 2}
 _GLM_EXPERTS = _EXPERTS | {"n_routed_experts": 6, "first_k_dense_replace": 1}

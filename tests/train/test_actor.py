@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from temper import kernels
 from temper.episode import Segment
 from temper.kernels import head
-from tests.support.models import gradients, make_actor, random_tokens, reference, relative_error, text_segment
+from tests.support.models import CPU, gradients, make_actor, random_tokens, reference, relative_error, text_segment
 
 
 def segments(seed=0):
@@ -70,4 +70,4 @@ def test_a_sequences_logits_are_never_held_whole(tiny, monkeypatch):
     rows = []
     monkeypatch.setattr(head, "logits", lambda x, matrix: rows.append(len(x)) or kernels.logits(x, matrix))
     gradient(tiny, [text_segment(random_tokens(1001))])
-    assert (max(rows), sum(rows)) == (head.CHUNK_ROWS, 2000)
+    assert (max(rows), sum(rows)) == (kernels.backend_for(CPU).HEAD_ROWS, 2000)

@@ -79,7 +79,7 @@ def _sample(engine: Engine, requests: list[Request]) -> list[Segment]:
 
 def _first_difference(model: LanguageModel, actor: Actor, requests: list[Request]) -> str:
     with _row_hashes(model) as engine_rows:
-        segments = _sample(Engine(model, _ENGINE, taped=False), requests)
+        segments = _sample(Engine(model, _ENGINE, recorded=False), requests)
     with _row_hashes(actor.model) as trainer_rows:
         actor.score(actor.pack(segments))
     return next((f"model.layers.{n}" for n, rows in enumerate(trainer_rows) if rows != engine_rows[n]), "lm_head")

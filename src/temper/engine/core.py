@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from temper import kernels
-from temper.engine.decoding import TapedDecoder
+from temper.engine.decoding import RecordedDecoder
 from temper.engine.drafting import Progress, Speculator
 from temper.engine.rejection import verified
 from temper.engine.routes import record_routes
@@ -53,9 +53,9 @@ def cache_bytes_per_token(config: ModelConfig, *, routes: bool = True) -> int:
 
 class Engine:
     def __init__(
-        self, model: LanguageModel, config: EngineConfig, drafter: Drafter | None = None, *, taped: bool = True
+        self, model: LanguageModel, config: EngineConfig, drafter: Drafter | None = None, *, recorded: bool = True
     ) -> None:
-        """Without `taped`, every step goes through the layers' Python, where hooks see it."""
+        """Without `recorded`, every step goes through the layers' Python, where hooks see it."""
         self.model, self.config, self.version = model, config, 0
         context = model.config.context_length
         affordable = available_memory() // 4 // cache_bytes_per_token(model.config)
@@ -64,7 +64,7 @@ class Engine:
         self.scheduler = Scheduler(pages, config.max_sequences, config.step_tokens, lookahead=drafter is not None)
         self.sampled_tokens, self.passes = 0, PassSums()
         self._caches = new_caches(model.layers, pages, model.device, routes=config.routing_replay)
-        self._forward = TapedDecoder(model, self._caches) if taped else partial(model, caches=self._caches)
+        self._forward = RecordedDecoder(model, self._caches) if recorded else partial(model, caches=self._caches)
         self._speculator = None if drafter is None else Speculator(model, drafter, pages, config.draft_vocab)
 
     @property

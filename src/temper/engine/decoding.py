@@ -1,42 +1,61 @@
-"""Steps of a few rows. They differ only in their data, so each shape is recorded once."""
+"""Steps of a few rows. They differ only in their data, so each shape is recorded once: on a GPU, as a CUDA graph."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from temper import kernels
+from temper.kernels import Layout
 from temper.models.decoder import Backbone, TokenBatch
 from temper.models.layer import LayerCache
 
-MAX_ROWS = 32
-"""Beyond this the kernels take so long that Python does not show."""
 
-
-class TapedDecoder:
+class RecordedDecoder:
     def __init__(self, model: Backbone, caches: Sequence[LayerCache]) -> None:
         self._model, self._caches = model, caches
-        self._tapes: dict[tuple[int, int], tuple[int, kernels.Tape]] = {}
+        self._start_afresh(0)
+
+    def _start_afresh(self, needed: int) -> None:
+        """The page table grows, and a recording's inputs cannot."""
+        self._recorder = kernels.backend_for(self._model.device).Recorder(self._model.device)
+        self._room = max(self._recorder.least_room, 1 << needed.bit_length())
+        self._recordings: dict[int, kernels.Recording] = {}
 
     def __call__(self, batch: TokenBatch) -> Tensor:
         """What `model(batch, caches)` gives."""
         model, layout, rows = self._model, batch.layout, len(batch.tokens)
-        if rows > MAX_ROWS or (batch.outputs is not None and len(batch.outputs) != rows):
+        if rows > self._recorder.most_rows or (batch.outputs is not None and len(batch.outputs) != rows):
             states: Tensor = model(batch, self._caches)
             return states
+        if (needed := max(len(layout.pages), layout.longest)) > self._room:
+            self._start_afresh(needed)
 
         def layers(x: Tensor, cos_sin: Tensor, spans: Tensor, pages: Tensor, key_rows: Tensor, slots: Tensor) -> Tensor:
-            recorded = replace(layout, spans=spans, pages=pages, key_rows=key_rows, slots=slots)
+            recorded = replace(layout, spans=spans, pages=pages, key_rows=key_rows, slots=slots, longest=self._room)
             return model.through_layers(x, model.plan(cos_sin, recorded, self._caches))
 
-        room = 1 << len(layout.pages).bit_length()  # The page table grows, and a tape's inputs cannot.
-        pages = torch.nn.functional.pad(layout.pages, (0, room - len(layout.pages)))
-        inputs, shape = (
-            (*model.inputs(batch), layout.spans, pages, layout.key_rows, layout.slots),
-            (rows, len(layout.spans)),
-        )
-        if shape in self._tapes and self._tapes[shape][0] == room:
-            return self._tapes[shape][1].play(inputs)
-        self._tapes[shape] = room, (tape := kernels.Tape(layers, inputs))
-        return tape.output
+        size = self._recorder.padded(rows)
+        inputs = _padded(*model.inputs(batch), layout, size, self._room)
+        if size in self._recordings:
+            return self._recordings[size].play(inputs)[:rows]
+        self._recordings[size] = recording = self._recorder.record(layers, inputs)
+        return recording.output[:rows]
+
+
+def _padded(x: Tensor, cos_sin: Tensor, layout: Layout, size: int, room: int) -> Sequence[Tensor]:
+    """To `size` rows and as many spans.
+
+    A spare row is a sequence of its own, which sees one cached token and repeats the first row's write.
+    """
+    spans, spare = layout.spans, size - len(x)
+    if len(spans) < size:
+        filling = [(row, 1, 1, 0) for row in range(len(x), size)] + [(size, 0, 0, 0)] * (len(x) - len(spans))
+        spans = torch.cat([spans, spans.new_tensor(filling)])
+    x, cos_sin, key_rows, slots = (
+        torch.cat([part, part[:1].expand(spare, *part.shape[1:])]) if spare else part
+        for part in (x, cos_sin, layout.key_rows, layout.slots)
+    )
+    return x, cos_sin, spans, pad(layout.pages, (0, room - len(layout.pages))), key_rows, slots

@@ -32,8 +32,8 @@ def draw(
     if any(sampling.truncates for sampling in samplings):
         top_p = logits.new_tensor([sampling.top_p for sampling in samplings])
         top_k = logits.new_tensor([sampling.top_k for sampling in samplings], dtype=torch.int32)
-        kernels.truncate(logits, temperatures, top_p, top_k)
-    tokens = kernels.sample(logits, temperatures, logits.new_tensor(uniforms, dtype=torch.float64))
+        kernels.on(logits).truncate(logits, temperatures, top_p, top_k)
+    tokens = kernels.on(logits).sample(logits, temperatures, logits.new_tensor(uniforms, dtype=torch.float64))
     ids = tokens.tolist()
     if min(ids) < 0:
         raise JobError("the model's logits are not finite: its weights are damaged, or training has diverged")

@@ -5,31 +5,33 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from temper.kernels import cpu
 from temper.kernels.weights import Role, Weight
 
 
 class Bank:
     """`count` matrices [outputs, inputs], packed. With `flipped`, the checkpoint stores their transposes."""
 
-    def __init__(self, count: int, outputs: int, inputs: int, role: Role, *, flipped: bool = False) -> None:
-        self.outputs, self.inputs, self.flipped = outputs, inputs, flipped
-        self.packed = cpu.new_packed(outputs, inputs, count)
-        self.transposed = None if role is Role.FORWARD else cpu.new_packed(inputs, outputs, count)
+    def __init__(
+        self, owner: Weight, count: int, outputs: int, inputs: int, device: torch.device, *, flipped: bool = False
+    ) -> None:
+        self.outputs, self.inputs, self.flipped, self._ops = outputs, inputs, flipped, owner.ops
+        self.packed = self._ops.new_packed(outputs, inputs, count, device=device)
+        self.tensors = [self.packed]
+        if owner.role is not Role.FORWARD and self._ops.COPIES_TRANSPOSES:
+            self.tensors.append(self._ops.new_packed(inputs, outputs, count, device=device))
         self.master: Tensor | None = None
         self.grads: Sequence[Tensor] = ()
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return [self.packed] if self.transposed is None else [self.packed, self.transposed]
+    def transposed(self) -> Tensor:
+        return self.tensors[1] if self._ops.COPIES_TRANSPOSES else self.packed.mT
 
     def put(self, index: int, parts: Sequence[Tensor]) -> None:
-        cpu.pack(parts, self.packed[index], transpose=self.flipped)
-        if self.transposed is not None:
-            cpu.pack(parts, self.transposed[index], transpose=not self.flipped)
+        for packed, transpose in zip(self.tensors, (self.flipped, not self.flipped), strict=False):
+            self._ops.pack(parts, packed[index], transpose=transpose)
 
     def add_grad(self, index: int, dy: Tensor, x: Tensor) -> None:
-        cpu.add_weight_grad(*((x, dy) if self.flipped else (dy, x)), self.grads[index])
+        self._ops.add_weight_grad(*((x, dy) if self.flipped else (dy, x)), self.grads[index])
 
 
 class Experts(Weight):
@@ -39,9 +41,8 @@ class Experts(Weight):
         super().__init__(parts, columns)
         self.count = count
 
-    def allocate(self, role: Role, device: torch.device) -> None:
-        super().allocate(role, device)
-        self.bank = Bank(self.count, self.shape[0] // self.count, self.shape[1], role)
+    def _make_forms(self, device: torch.device) -> None:
+        self.bank = Bank(self, self.count, self.shape[0] // self.count, self.shape[1], device)
         if self.grad is not None:
             self.bank.master, self.bank.grads = self.master, self.grad.chunk(self.count)
 
@@ -64,10 +65,10 @@ class LatentUp(Weight):
     def __init__(self, name: str, heads: int, key_dim: int, value_dim: int, latent: int) -> None:
         super().__init__({name: heads * (key_dim + value_dim)}, latent, maps=[key_dim, value_dim] * heads)
 
-    def allocate(self, role: Role, device: torch.device) -> None:
-        super().allocate(role, device)
+    def _make_forms(self, device: torch.device) -> None:
         heads, (key_dim, value_dim), latent = len(self.maps) // 2, self.maps[:2], self.shape[1]
-        self.keys, self.values = Bank(heads, latent, key_dim, role, flipped=True), Bank(heads, value_dim, latent, role)
+        self.keys = Bank(self, heads, latent, key_dim, device, flipped=True)
+        self.values = Bank(self, heads, value_dim, latent, device)
         if self.grad is not None:
             grads = torch.split(self.grad, self.maps)
             self.keys.master = self.values.master = self.master

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
-from temper.kernels import cpu_experts
+from temper.kernels.backend import on
 from temper.kernels.banks import Bank
-from temper.kernels.cpu_experts import Routing
 from temper.kernels.layers import differentiate, record
+from temper.kernels.layout import Routing
 from temper.kernels.weights import RouterBias
 
 
@@ -19,10 +19,16 @@ def route(logits: Tensor, bias: RouterBias | None, routing: Routing, forced: Ten
     With a bias, scores are sigmoids and the bias counts in the choice alone; without, they are a softmax.
     A row of `forced` that is not negative replaces the choice.
     """
+    if forced is not None and not _are_routes(forced, len(logits), routing.active, logits.shape[1]):
+        raise ValueError("the routes to replay are not this model's")
     if not is_grad_enabled():
-        return cpu_experts.route(logits, None if bias is None else bias.rounded, routing, forced)
+        return on(logits).route(logits, None if bias is None else bias.rounded, routing, forced)
     routes, weights = record(_Route, logits, bias, routing, forced)
     return routes, weights
+
+
+def _are_routes(forced: Tensor, rows: int, active: int, experts: int) -> bool:
+    return forced.shape == (rows, active) and bool(((forced < experts) & ((forced < 0) == (forced[:, :1] < 0))).all())
 
 
 def grouped_linear(x: Tensor, bank: Bank, groups: Tensor | None = None) -> Tensor:
@@ -31,7 +37,7 @@ def grouped_linear(x: Tensor, bank: Bank, groups: Tensor | None = None) -> Tenso
     Without `groups`, rows take the matrices in turn. Columns past a matrix's inputs are appended unchanged.
     """
     if not is_grad_enabled():
-        return cpu_experts.grouped_linear(x, groups, bank.packed, bank.outputs, bank.inputs)
+        return on(x).grouped_linear(x, groups, bank.packed, bank.outputs, bank.inputs)
     out: Tensor = record(_GroupedLinear, x, bank.master, bank, groups)
     return out
 
@@ -39,7 +45,7 @@ def grouped_linear(x: Tensor, bank: Bank, groups: Tensor | None = None) -> Tenso
 def mix(outputs: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
     """residual + the sum of each row's `outputs` [rows * active, width] by `weights` [rows, active]."""
     return (
-        record(_Mix, outputs, weights, residual) if is_grad_enabled() else cpu_experts.mix(outputs, weights, residual)
+        record(_Mix, outputs, weights, residual) if is_grad_enabled() else on(outputs).mix(outputs, weights, residual)
     )
 
 
@@ -48,7 +54,7 @@ class _Route(Function):
     def forward(
         ctx: Any, logits: Tensor, bias: RouterBias | None, routing: Routing, forced: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        routes, weights = cpu_experts.route(logits, None if bias is None else bias.rounded, routing, forced)
+        routes, weights = on(logits).route(logits, None if bias is None else bias.rounded, routing, forced)
         ctx.bias, ctx.routing = bias, routing
         ctx.save_for_backward(logits, routes)
         ctx.mark_non_differentiable(routes)
@@ -73,7 +79,7 @@ class _GroupedLinear(Function):
     def forward(ctx: Any, x: Tensor, master: Tensor | None, bank: Bank, groups: Tensor | None) -> Tensor:
         ctx.bank, ctx.rows = bank, len(x)
         ctx.save_for_backward(None if master is None else x, groups)
-        return cpu_experts.grouped_linear(x, groups, bank.packed, bank.outputs, bank.inputs)
+        return on(x).grouped_linear(x, groups, bank.packed, bank.outputs, bank.inputs)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -84,7 +90,7 @@ class _GroupedLinear(Function):
                 if len(rows):
                     own_x = x[:, : bank.inputs].index_select(0, rows // repeat)
                     bank.add_grad(index, dy[:, : bank.outputs].index_select(0, rows), own_x)
-        dx = cpu_experts.grouped_linear(dy.contiguous(), groups, bank.transposed, bank.inputs, bank.outputs)
+        dx = on(dy).grouped_linear(dy.contiguous(), groups, bank.transposed, bank.inputs, bank.outputs)
         return dx if repeat == 1 else dx.view(ctx.rows, repeat, -1).sum(1), None, None, None
 
 
@@ -92,7 +98,7 @@ class _Mix(Function):
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
         ctx.save_for_backward(outputs, weights)
-        return cpu_experts.mix(outputs, weights, residual)
+        return on(outputs).mix(outputs, weights, residual)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:

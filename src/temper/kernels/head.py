@@ -8,12 +8,10 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn.functional import pad
 
-from temper.kernels import cpu
+from temper.kernels.backend import on
 from temper.kernels.layers import record
 from temper.kernels.weights import Matrix
 from temper.nucleus import Nucleus, unpack
-
-CHUNK_ROWS = 160
 
 Nuclei = Sequence[Nucleus | None]
 LogitLoss = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
@@ -22,7 +20,7 @@ LogitLoss = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
 
 def logits(x: Tensor, head: Matrix, first: int | None = None) -> Tensor:
     """bf16 [rows, width] -> fp32 [rows, vocab], or only the `first` ids', with no gradient."""
-    return cpu.linear(x, head.rounded, first or head.shape[0], None, None, torch.float32)
+    return on(x).linear(x, head.rounded, first or head.shape[0], None, None, torch.float32)
 
 
 def token_logprobs(
@@ -33,13 +31,17 @@ def token_logprobs(
     return logprobs, entropies
 
 
+def log_softmax(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
+    return on(logits).log_softmax(logits, temperatures, tokens)
+
+
 def head_loss(x: Tensor, head: Matrix, loss: LogitLoss) -> Tensor:
     """[rows]. The backward pass calls `loss` again."""
     losses: Tensor = record(_HeadLoss, x, head.master, head, loss)
     return losses
 
 
-def _restrict(scores: Tensor, nuclei: Nuclei) -> bool:
+def restrict(scores: Tensor, nuclei: Nuclei) -> bool:
     """Do to the logits what the sampler did. Returns whether that was anything."""
     for row, nucleus in zip(scores, nuclei, strict=True):
         if nucleus is not None:
@@ -47,8 +49,9 @@ def _restrict(scores: Tensor, nuclei: Nuclei) -> bool:
     return any(nuclei)
 
 
-def row_chunks(rows: int) -> list[slice]:
-    return [slice(start, start + CHUNK_ROWS) for start in range(0, rows, CHUNK_ROWS)]
+def row_chunks(x: Tensor) -> list[slice]:
+    size = on(x).HEAD_ROWS
+    return [slice(start, start + size) for start in range(0, len(x), size)]
 
 
 class _TokenLogprobs(Function):
@@ -58,11 +61,11 @@ class _TokenLogprobs(Function):
     ) -> tuple[Tensor, Tensor]:
         temperatures = torch.full((len(x),), temperature, dtype=torch.float32, device=x.device)
         logprobs, entropies = torch.empty_like(temperatures), torch.empty_like(temperatures)
-        for rows in row_chunks(len(x)):
+        for rows in row_chunks(x):
             scores = logits(x[rows], head)
-            logprobs[rows] = cpu.log_softmax(scores, temperatures[rows], tokens[rows], entropies[rows])
-            if _restrict(scores, nuclei[rows]):
-                logprobs[rows] = cpu.log_softmax(scores, temperatures[rows], tokens[rows])
+            logprobs[rows] = on(scores).log_softmax(scores, temperatures[rows], tokens[rows], entropies[rows])
+            if restrict(scores, nuclei[rows]):
+                logprobs[rows] = on(scores).log_softmax(scores, temperatures[rows], tokens[rows])
         ctx.head, ctx.nuclei = head, nuclei
         ctx.save_for_backward(x, tokens, temperatures)
         ctx.mark_non_differentiable(entropies)
@@ -72,10 +75,10 @@ class _TokenLogprobs(Function):
     def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         x, tokens, temperatures = ctx.saved_tensors
         dx = torch.empty_like(x)
-        for rows in row_chunks(len(x)):
+        for rows in row_chunks(x):
             scores = logits(x[rows], ctx.head)
-            _restrict(scores, ctx.nuclei[rows])
-            dscores = cpu.log_softmax_backward(dy[rows].contiguous(), scores, temperatures[rows], tokens[rows])
+            restrict(scores, ctx.nuclei[rows])
+            dscores = on(dy).log_softmax_backward(dy[rows].contiguous(), scores, temperatures[rows], tokens[rows])
             dx[rows] = ctx.head.backward(dscores, x[rows])
         return dx, None, None, None, None, None
 
@@ -85,13 +88,13 @@ class _HeadLoss(Function):
     def forward(ctx: Any, x: Tensor, master: Tensor | None, head: Matrix, loss: LogitLoss) -> Tensor:
         ctx.head, ctx.loss = head, loss
         ctx.save_for_backward(x)
-        return torch.cat([loss(rows, logits(x[rows], head))[0] for rows in row_chunks(len(x))])
+        return torch.cat([loss(rows, logits(x[rows], head))[0] for rows in row_chunks(x)])
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         dx = torch.empty_like(x)
-        for rows in row_chunks(len(x)):
+        for rows in row_chunks(x):
             scores = logits(x[rows], ctx.head)
             slopes = ctx.loss(rows, scores)[1].mul_(dy[rows, None]).bfloat16()
             dx[rows] = ctx.head.backward(pad(slopes, (0, scores.shape[1] - slopes.shape[1])), x[rows])

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from temper.kernels import cpu, cpu_sparse
-from temper.kernels.layers import record
+from temper.kernels.backend import on
+from temper.kernels.layers import add_rows, record
 from temper.kernels.layout import Gathered, Layout
 
 ALL_ROWS = slice(None)
@@ -51,15 +51,15 @@ def index_loss(
 
 def _mask(rows: slice, positions: Tensor, selection: Tensor | None) -> Tensor:
     """[rows, keys so far]: 0 where a row attends, and else minus infinity."""
-    mask = torch.full((len(positions[rows]), int(positions[rows][-1]) + 1), -torch.inf)
+    mask = torch.full((len(positions[rows]), int(positions[rows][-1]) + 1), -torch.inf, device=positions.device)
     if selection is None:
-        return mask.masked_fill_(torch.arange(mask.shape[1]) <= positions[rows, None], 0)
+        return mask.masked_fill_(torch.arange(mask.shape[1], device=mask.device) <= positions[rows, None], 0)
     # The filling of a short selection becomes position 0, which such a row has anyway.
     return mask.scatter_(1, selection[rows].clamp(min=0).long(), 0)
 
 
 def _dots(queries: Tensor, dim: int, packed_keys: Tensor, keys: int) -> Tensor:
-    return cpu.linear(queries.reshape(-1, dim).contiguous(), packed_keys, keys, None, None, torch.float32)
+    return on(queries).linear(queries.reshape(-1, dim).contiguous(), packed_keys, keys, None, None, torch.float32)
 
 
 class _Target:
@@ -68,7 +68,7 @@ class _Target:
     def __init__(self, layers: Sequence[Attended], key_rows: Tensor) -> None:
         self._share = 1 / sum(layer.shape.queries for layer in layers)
         self._groups = [
-            (queries, shape, cpu.pack_new(entries[key_rows, head * shape.dim : (head + 1) * shape.dim]))
+            (queries, shape, on(entries).pack_new(entries[key_rows, head * shape.dim : (head + 1) * shape.dim]))
             for all_queries, entries, shape in layers
             for head, queries in enumerate(all_queries.chunk(shape.kv, 1))
         ]
@@ -77,7 +77,7 @@ class _Target:
         mass = torch.zeros_like(mask)
         for queries, shape, keys in self._groups:
             scores = _dots(queries[rows], shape.dim, keys, mask.shape[1])
-            cpu_sparse.add_attention_mass(scores, mask, shape.scale, self._share, mass)
+            on(scores).add_attention_mass(scores, mask, shape.scale, self._share, mass)
         return mass
 
 
@@ -95,15 +95,15 @@ class _IndexLoss(Function):
         selection: Tensor | None,
         picked: slice,
     ) -> Tensor:
-        dim, scale, loss = keys.shape[1], queries.shape[1] ** -0.5, torch.zeros(())
+        dim, scale, loss = keys.shape[1], queries.shape[1] ** -0.5, weights.new_zeros(())
         most_heads = max(weights.shape[1], *(layer.shape.queries // layer.shape.kv for layer in layers))
-        ctx.grads = dqueries, dkeys, dweights = [torch.zeros(part.shape) for part in (queries, keys, weights)]
+        ctx.grads = dqueries, dkeys, dweights = [weights.new_zeros(part.shape) for part in (queries, keys, weights)]
         spans, all_rows = layout.spans.tolist(), range(len(keys))[picked]
         for (first_row, count, length, _), key_rows in zip(
             spans, torch.split(layout.key_rows, [span[2] for span in spans]), strict=True
         ):
-            target_of, own_keys, own_dkeys = _Target(layers, key_rows), keys[key_rows], torch.zeros(length, dim)
-            packed_keys = cpu.pack_new(own_keys)
+            target_of, own_keys, own_dkeys = _Target(layers, key_rows), keys[key_rows], weights.new_zeros(length, dim)
+            packed_keys = on(own_keys).pack_new(own_keys)
             first, end = bisect_left(all_rows, first_row), bisect_left(all_rows, first_row + count)
             step = max(1, min(_CHUNK_ROWS, _CHUNK_SCORES // (most_heads * length)))
             for rows in (slice(start, min(start + step, end)) for start in range(first, end, step)):
@@ -111,13 +111,13 @@ class _IndexLoss(Function):
                 mask = _mask(in_layout, layout.positions, selection)
                 seen, target = mask.shape[1], target_of(in_layout, mask)
                 dots = _dots(queries[rows], dim, packed_keys, seen)
-                losses, ddots, dweights[rows] = cpu_sparse.index_loss(
+                losses, ddots, dweights[rows] = on(dots).index_loss(
                     dots, weights[rows].contiguous(), mask, target, scale
                 )
                 loss += losses.sum() + target.flatten().dot(target.clamp(min=1e-30).log_().flatten())
-                dqueries[rows] = cpu.matmul(ddots, own_keys[:seen]).view(len(mask), -1)
-                cpu.add_weight_grad(ddots, queries[rows].view(-1, dim), own_dkeys[:seen])
-            dkeys.index_add_(0, key_rows, own_dkeys)
+                dqueries[rows] = on(ddots).matmul(ddots, own_keys[:seen]).view(len(mask), -1)
+                on(ddots).add_weight_grad(ddots, queries[rows].view(-1, dim), own_dkeys[:seen])
+            add_rows(dkeys, key_rows, own_dkeys)
         return loss
 
     @staticmethod

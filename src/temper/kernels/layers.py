@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
-from temper.kernels import cpu
+from temper.kernels.backend import on
 from temper.kernels.layout import Heads, Layout, Rotation
 from temper.kernels.weights import Matrix, Vector
 
@@ -27,6 +27,16 @@ def differentiate(formula: Callable[..., Tensor], dy: Tensor, *inputs: Tensor) -
         return torch.autograd.grad(formula(*leaves), leaves, dy.float())
 
 
+def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """In a fixed order, which on a GPU `index_add_` does not keep."""
+    table.index_put_((ids,), rows, accumulate=True) if table.is_cuda else table.index_add_(0, ids, rows)
+
+
+def take_rows(x: Tensor, ids: Tensor) -> Tensor:
+    """With a gradient that is summed in a fixed order."""
+    return x[ids] if x.is_cuda else x.index_select(0, ids)
+
+
 def embed(tokens: Tensor, table: Matrix) -> Tensor:
     """[rows] -> fp32 [rows, width]"""
     out: Tensor = record(_Embed, table.master, tokens, table)
@@ -36,8 +46,10 @@ def embed(tokens: Tensor, table: Matrix) -> Tensor:
 def linear(
     x: Tensor, weight: Matrix, bias: Vector | None = None, residual: Tensor | None = None, *, fp32: bool = False
 ) -> Tensor:
-    """x @ weight.T + bias in bf16, or added to `residual` in fp32."""
+    """x @ weight.T + bias in bf16, or added to `residual` in fp32. An adapter's part is added before rounding."""
     dtype = torch.float32 if fp32 or residual is not None else torch.bfloat16
+    if (adapter := weight.adapter) is not None:
+        residual = linear(linear(x, adapter.down), adapter.up, None, residual, fp32=True)
     if not is_grad_enabled():
         return _linear(x, weight, bias, residual, dtype)
     out: Tensor = record(_Linear, x, residual, weight.master, weight, bias, dtype)
@@ -46,13 +58,13 @@ def linear(
 
 def rms_norm(x: Tensor, gain: Vector, eps: float) -> Tensor:
     """fp32 [rows, width] -> bf16. Columns past the gain's are only rounded."""
-    return record(_RmsNorm, x, gain.master, gain, eps) if is_grad_enabled() else cpu.rms_norm(x, gain.rounded, eps)
+    return record(_RmsNorm, x, gain.master, gain, eps) if is_grad_enabled() else on(x).rms_norm(x, gain.rounded, eps)
 
 
 def layer_norm(x: Tensor, gain: Vector, bias: Vector, eps: float) -> Tensor:
     """fp32 [rows, width] -> bf16"""
     if not is_grad_enabled():
-        return cpu.layer_norm(x, gain.rounded, bias.rounded, eps)
+        return on(x).layer_norm(x, gain.rounded, bias.rounded, eps)
     out: Tensor = record(_LayerNorm, x, gain, bias, eps)
     return out
 
@@ -60,42 +72,42 @@ def layer_norm(x: Tensor, gain: Vector, bias: Vector, eps: float) -> Tensor:
 def qk_norm(qkv: Tensor, heads: Heads, query_gain: Vector, key_gain: Vector, eps: float) -> Tensor:
     """RMSNorm of each query head and each key head."""
     if not is_grad_enabled():
-        return cpu.qk_norm(qkv, heads, query_gain.rounded, key_gain.rounded, eps)
+        return on(qkv).qk_norm(qkv, heads, query_gain.rounded, key_gain.rounded, eps)
     out: Tensor = record(_QkNorm, qkv, heads, query_gain, key_gain, eps)
     return out
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """silu(gate) * up, from rows of [gate | up]."""
-    return record(_Swiglu, gate_up) if is_grad_enabled() else cpu.swiglu(gate_up)
+    return record(_Swiglu, gate_up) if is_grad_enabled() else on(gate_up).swiglu(gate_up)
 
 
 def rope(x: Tensor, cos_sin: Tensor, rotation: Rotation) -> Tensor:
     """Rotate by each row's [cos | sin]."""
-    return record(_Rope, x, cos_sin, rotation) if is_grad_enabled() else cpu.rope(x, cos_sin, rotation, 1)
+    return record(_Rope, x, cos_sin, rotation) if is_grad_enabled() else on(x).rope(x, cos_sin, rotation, 1)
 
 
 def attention(qkv: Tensor, heads: Heads, layout: Layout, cache: Tensor) -> Tensor:
     """Write the batch's keys and values into `cache` [pages, page_size], then attend causally."""
     if not is_grad_enabled():
-        return cpu.attention(qkv, heads, layout, cache, None)
+        return on(qkv).attention(qkv, heads, layout, cache, None)
     out: Tensor = record(_Attention, qkv, heads, layout, cache)
     return out
 
 
 def _linear(x: Tensor, weight: Matrix, bias: Vector | None, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return cpu.linear(x, weight.rounded, weight.shape[0], None if bias is None else bias.rounded, residual, dtype)
+    return on(x).linear(x, weight.rounded, weight.shape[0], None if bias is None else bias.rounded, residual, dtype)
 
 
 class _Embed(Function):
     @staticmethod
     def forward(ctx: Any, master: Tensor | None, tokens: Tensor, table: Matrix) -> Tensor:
         ctx.tokens, ctx.table = tokens, table
-        return cpu.unpack_rows(table.rounded, table.shape, tokens)
+        return on(tokens).unpack_rows(table.rounded, table.shape, tokens)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, ...]:
-        ctx.table.grad.index_add_(0, ctx.tokens, dy)
+        add_rows(ctx.table.grad, ctx.tokens, dy)
         return None, None, None
 
 
@@ -119,7 +131,7 @@ class _Linear(Function):
         if ctx.bias is not None and ctx.bias.grad is not None:
             ctx.bias.grad.add_(dy.sum(0, dtype=torch.float32))
         dx = ctx.weight.backward(dy.bfloat16().contiguous(), *ctx.saved_tensors)
-        return dx, dy if ctx.needs_input_grad[1] else None, None, None, None, None
+        return dx, dy.float() if ctx.needs_input_grad[1] else None, None, None, None, None
 
 
 class _RmsNorm(Function):
@@ -127,7 +139,7 @@ class _RmsNorm(Function):
     def forward(ctx: Any, x: Tensor, master: Tensor | None, gain: Vector, eps: float) -> Tensor:
         ctx.gain, ctx.eps = gain, eps
         ctx.save_for_backward(x)
-        return cpu.rms_norm(x, gain.rounded, eps)
+        return on(x).rms_norm(x, gain.rounded, eps)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -141,7 +153,7 @@ class _LayerNorm(Function):
     def forward(ctx: Any, x: Tensor, gain: Vector, bias: Vector, eps: float) -> Tensor:
         ctx.weights, ctx.eps = (gain, bias), eps
         ctx.save_for_backward(x)
-        return cpu.layer_norm(x, gain.rounded, bias.rounded, eps)
+        return on(x).layer_norm(x, gain.rounded, bias.rounded, eps)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -160,7 +172,7 @@ class _QkNorm(Function):
     def forward(ctx: Any, qkv: Tensor, heads: Heads, query_gain: Vector, key_gain: Vector, eps: float) -> Tensor:
         ctx.heads, ctx.gains, ctx.eps = heads, (query_gain, key_gain), eps
         ctx.save_for_backward(qkv)
-        return cpu.qk_norm(qkv, heads, query_gain.rounded, key_gain.rounded, eps)
+        return on(qkv).qk_norm(qkv, heads, query_gain.rounded, key_gain.rounded, eps)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -173,7 +185,7 @@ class _QkNorm(Function):
 
 
 def _norm_backward(dy: Tensor, x: Tensor, gain: Vector, eps: float) -> Tensor:
-    dx, gain_grad = cpu.rms_norm_backward(dy.contiguous(), x, gain.rounded, eps)
+    dx, gain_grad = on(dy).rms_norm_backward(dy.contiguous(), x, gain.rounded, eps)
     if gain.grad is not None:
         gain.grad.add_(gain_grad)
     return dx
@@ -183,29 +195,29 @@ class _Swiglu(Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
-        return cpu.swiglu(gate_up)
+        return on(gate_up).swiglu(gate_up)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tensor:
-        return cpu.swiglu_backward(dy.contiguous(), *ctx.saved_tensors)
+        return on(dy).swiglu_backward(dy.contiguous(), *ctx.saved_tensors)
 
 
 class _Rope(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos_sin: Tensor, rotation: Rotation) -> Tensor:
         ctx.cos_sin, ctx.rotation = cos_sin, rotation
-        return cpu.rope(x, cos_sin, rotation, 1)
+        return on(x).rope(x, cos_sin, rotation, 1)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return cpu.rope(dy.contiguous(), ctx.cos_sin, ctx.rotation, -1), None, None
+        return on(dy).rope(dy.contiguous(), ctx.cos_sin, ctx.rotation, -1), None, None
 
 
 class _Attention(Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, heads: Heads, layout: Layout, cache: Tensor) -> Tensor:
         log_totals = qkv.new_empty(len(qkv), heads.queries, dtype=torch.float32)
-        out = cpu.attention(qkv, heads, layout, cache, log_totals)
+        out = on(qkv).attention(qkv, heads, layout, cache, log_totals)
         ctx.heads, ctx.layout = heads, layout
         ctx.save_for_backward(qkv, out, log_totals)
         return out
@@ -213,4 +225,5 @@ class _Attention(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         qkv, out, log_totals = ctx.saved_tensors
-        return cpu.attention_backward(dy.contiguous(), qkv, ctx.heads, ctx.layout, out, log_totals), None, None, None
+        ctx.layout.check_whole()
+        return on(dy).attention_backward(dy.contiguous(), qkv, ctx.heads, ctx.layout, out, log_totals), None, None, None

@@ -1,7 +1,8 @@
-"""Where the tokens of a flat batch belong: in which sequence, and on which page of the KV cache."""
+"""The shapes that the kernels take, and where a flat batch's tokens belong: in which sequence, and on which page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -25,6 +26,10 @@ class Heads(NamedTuple):
     def page_size(self) -> int:
         """Elements in one layer's page. Values are padded to whole strips of 16 columns."""
         return self.kv * PAGE_TOKENS * (self.dim + -(-self.dim // 16) * 16)
+
+    @property
+    def gathered(self) -> "Gathered":
+        return Gathered(*self, self.dim, False, self.dim**-0.5)
 
 
 class Gathered(NamedTuple):
@@ -52,6 +57,14 @@ class Rotation(NamedTuple):
     interleaved: bool = False
 
 
+class Routing(NamedTuple):
+    active: int
+    groups: int
+    active_groups: int
+    normalize: bool
+    scale: float
+
+
 class Span(NamedTuple):
     """One sequence's part in a batch."""
 
@@ -65,7 +78,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """All int32."""
+    """Its tensors are int32."""
 
     positions: Tensor
     spans: Tensor
@@ -74,6 +87,8 @@ class Layout:
     key_rows: Tensor
     """The rows whose keys and values are written to the cache, and `slots`, where each goes."""
     slots: Tensor
+    longest: int
+    """No sequence is longer."""
 
     @classmethod
     def of(cls, spans: Sequence[Span], device: torch.device) -> Self:
@@ -90,8 +105,10 @@ class Layout:
             key_rows += [*span.rows, *range(first_row, first_row + span.queries)]
             written = range(start - len(span.rows), span.length)
             slots += [span.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in written]
-        arrays = positions, table, pages, key_rows, slots
-        return cls(*(torch.tensor(array, dtype=torch.int32, device=device) for array in arrays))
+        as_tensor, longest = partial(torch.tensor, dtype=torch.int32, device=device), max(span.length for span in spans)
+        return cls(
+            as_tensor(positions), as_tensor(table), as_tensor(pages), as_tensor(key_rows), as_tensor(slots), longest
+        )
 
     def check_whole(self) -> None:
         if len(self.key_rows) != self.spans[:, 2].sum():

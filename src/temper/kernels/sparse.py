@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from temper.kernels import cpu_sparse
+from temper.kernels.backend import on
 from temper.kernels.layers import record
 from temper.kernels.layout import Gathered, Layout
 
@@ -15,11 +15,19 @@ def sparse_attention(
     queries: Tensor, entries: Tensor, shape: Gathered, layout: Layout, cache: Tensor, selection: Tensor | None
 ) -> Tensor:
     """Write `entries` into `cache`, then attend to the positions that `select_top_k` gave, or else to all."""
-    cpu_sparse.store_rows(entries, layout, cache)
+    on(entries).store_rows(entries, layout, cache)
     if not torch.is_grad_enabled():
-        return cpu_sparse.attention(queries, shape, layout, cache, selection, None)
+        return on(queries).sparse_attention(queries, shape, layout, cache, selection, None)
     out: Tensor = record(_SparseAttention, queries, entries, shape, layout, cache, selection)
     return out
+
+
+def store_rows(rows: Tensor, layout: Layout, cache: Tensor) -> None:
+    on(rows).store_rows(rows, layout, cache)
+
+
+def select_top_k(queries: Tensor, keys: Tensor, weights: Tensor, layout: Layout, cache: Tensor, top_k: int) -> Tensor:
+    return on(queries).select_top_k(queries, keys, weights, layout, cache, top_k)
 
 
 class _SparseAttention(Function):
@@ -34,7 +42,7 @@ class _SparseAttention(Function):
         selection: Tensor | None,
     ) -> Tensor:
         log_totals = queries.new_empty(len(queries), shape.queries, dtype=torch.float32)
-        out = cpu_sparse.attention(queries, shape, layout, cache, selection, log_totals)
+        out = on(queries).sparse_attention(queries, shape, layout, cache, selection, log_totals)
         ctx.shape, ctx.layout = shape, layout
         ctx.save_for_backward(queries, entries, selection, out, log_totals)
         return out
@@ -42,5 +50,6 @@ class _SparseAttention(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         queries, entries, *rest = ctx.saved_tensors
-        grads = cpu_sparse.attention_backward(dy.contiguous(), queries, entries, ctx.shape, ctx.layout, *rest)
+        ctx.layout.check_whole()
+        grads = on(dy).sparse_attention_backward(dy.contiguous(), queries, entries, ctx.shape, ctx.layout, *rest)
         return *grads, None, None, None, None

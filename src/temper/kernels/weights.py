@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from temper.kernels import cpu
+from temper.kernels.backend import Backend, backend_for
 
 
 class Role(Enum):
@@ -23,6 +24,7 @@ class Weight(nn.Module):
 
     master: nn.Parameter | None
     rounded: Tensor
+    ops: Backend
 
     def __init__(self, parts: Mapping[str, int], *columns: int, maps: Sequence[int] | None = None) -> None:
         """`maps` gives the rows of each linear map in it, such as a head's: by default its parts. A table has none."""
@@ -33,11 +35,26 @@ class Weight(nn.Module):
         self.role = Role.FORWARD
         self.master = None
 
-    def allocate(self, role: Role, device: torch.device) -> None:
-        self.role = role
+    @property
+    def name(self) -> str:
+        """That of its first tensor in a checkpoint, which outlasts changes to the model's code."""
+        return next(iter(self.parts))
+
+    def allocate(self, role: Role, device: torch.device, memory: torch.device | None = None) -> None:
+        """In the layout for `device`. Its tensors are made there, or else on `memory`."""
+        self.role, self.ops = role, backend_for(device)
         if role is Role.TRAINED:
-            self.master = nn.Parameter(torch.empty(self.shape, device=device))
+            self.master = nn.Parameter(torch.empty(self.shape, device=memory or device))
             self.master.grad = torch.zeros_like(self.master)
+        self._make_forms(memory or device)
+
+    def borrow(self, lender: Self) -> None:
+        """In place of `allocate`: uses the very tensors of a weight that nothing trains."""
+        assert lender.master is None and lender.shape == self.shape
+        vars(self).update({key: one for key, one in vars(lender).items() if key[0] != "_" and key != "adapter"})
+
+    def _make_forms(self, device: torch.device) -> None:
+        raise NotImplementedError
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         if self.master is None:
@@ -77,8 +94,7 @@ class Weight(nn.Module):
 class Vector(Weight):
     """A gain or a bias."""
 
-    def allocate(self, role: Role, device: torch.device) -> None:
-        super().allocate(role, device)
+    def _make_forms(self, device: torch.device) -> None:
         self.rounded = torch.empty(self.shape, device=device)
 
     def round(self, parts: Sequence[Tensor]) -> None:
@@ -91,8 +107,8 @@ class RouterBias(Vector):
     load_counts: Tensor | None = None
     """If set, each backward pass adds how many tokens went to each expert."""
 
-    def allocate(self, role: Role, device: torch.device) -> None:
-        super().allocate(Role.FORWARD, device)
+    def allocate(self, role: Role, device: torch.device, memory: torch.device | None = None) -> None:
+        super().allocate(Role.FORWARD, device, memory)
 
     def master_parts(self) -> dict[str, Tensor]:
         return {} if self.load_counts is None else dict.fromkeys(self.parts, self.rounded)
@@ -106,23 +122,42 @@ class Matrix(Weight):
 
     transposed: Tensor
 
-    def allocate(self, role: Role, device: torch.device) -> None:
-        super().allocate(role, device)
-        rows, columns = self.shape
-        self.rounded = cpu.new_packed(rows, columns)
-        if role is not Role.FORWARD:
-            self.transposed = cpu.new_packed(columns, rows)
+    def __init__(self, parts: Mapping[str, int], columns: int, *, maps: Sequence[int] | None = None) -> None:
+        super().__init__(parts, columns, maps=maps)
+        self.adapter: Adapter | None = None
+        self.width = columns
+        """Of the rows that it multiplies."""
+
+    def _make_forms(self, device: torch.device) -> None:
+        self.rounded = self.ops.new_packed(self.shape[0], self.width, device=device)
+        if self._has_copy:
+            self.transposed = self.ops.new_packed(self.width, self.shape[0], device=device)
+
+    @property
+    def _has_copy(self) -> bool:
+        return self.role is not Role.FORWARD and self.ops.COPIES_TRANSPOSES
 
     def packed_tensors(self) -> list[Tensor]:
-        return [self.rounded] if self.role is Role.FORWARD else [self.rounded, self.transposed]
+        return [self.rounded, self.transposed] if self._has_copy else [self.rounded]
 
     def round(self, parts: Sequence[Tensor]) -> None:
-        cpu.pack(parts, self.rounded)
-        if self.role is not Role.FORWARD:
-            cpu.pack(parts, self.transposed, transpose=True)
+        self.ops.pack(parts, self.rounded)
+        if self._has_copy:
+            self.ops.pack(parts, self.transposed, transpose=True)
 
     def backward(self, dy: Tensor, x: Tensor | None) -> Tensor:
         """The gradient for `x`, given that for x @ self.T. Adds this matrix's own to its master's."""
         if self.grad is not None and x is not None:
-            cpu.add_weight_grad(dy, x, self.grad)
-        return cpu.linear(dy, self.transposed, self.shape[1], None, None, torch.bfloat16)
+            self._add_grad(dy, x, self.grad)
+        return self.ops.input_grad(dy, self.transposed if self.ops.COPIES_TRANSPOSES else self.rounded.T, self.width)
+
+    def _add_grad(self, dy: Tensor, x: Tensor, grad: Tensor) -> None:
+        self.ops.add_weight_grad(dy, x, grad)
+
+
+class Adapter(nn.Module):
+    """LoRA: the matrix counts as itself + up @ down. The two are never merged into it, so models can share it."""
+
+    def __init__(self, down: Matrix, up: Matrix) -> None:
+        super().__init__()
+        self.down, self.up = down, up

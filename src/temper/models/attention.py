@@ -55,7 +55,7 @@ class GroupedAttention(Attention):
         queries, kv, dim = config.heads
         super().__init__(config, number, dim)
         self.heads, self.qk_norm, self.is_sparse = config.heads, config.qk_norm, config.is_sparse(number)
-        self.shape, self.rotation = Gathered(queries, kv, dim, dim, False, dim**-0.5), Rotation(queries + kv, dim)
+        self.shape, self.rotation = config.heads.gathered, Rotation(queries + kv, dim)
         widths, by_head = {"q_proj": queries * dim, "k_proj": kv * dim, "v_proj": kv * dim}, [dim] * (queries + 2 * kv)
         self.qkv, self.qkv_bias = projection(self.prefix, widths, config.hidden_size, config.qkv_bias, by_head)
         if config.qk_norm:

@@ -71,7 +71,7 @@ class Backbone(Model):
 
     def inputs(self, batch: TokenBatch) -> tuple[Tensor, Tensor]:
         """Each row's embedding, and the [cos | sin] of its position."""
-        return kernels.embed(batch.tokens, self.embedding), self.rope(batch.layout.positions)
+        return kernels.embed(batch.tokens, self.embedding), self.rope(batch.layout.positions, batch.layout.longest)
 
     def plan(
         self,
@@ -91,7 +91,7 @@ class Backbone(Model):
         return [*plan[:-1], plan[-1]._replace(keep=outputs)]  # No later layer reads the other rows.
 
     def through_layers(self, x: Tensor, plan: Sequence[LayerInputs], *, recompute: bool = False) -> Tensor:
-        """Unless it keeps only some rows, this calls nothing but kernels, so the engine can record it on a tape."""
+        """Unless it keeps only some rows, this calls nothing but kernels, so the engine can record it."""
         run = partial(checkpoint, use_reentrant=False, preserve_rng_state=False) if recompute else operator.call
         selection = None
         for layer, inputs, around in zip(self.layers, plan, self.around_layers, strict=True):

@@ -65,7 +65,7 @@ class Layer(nn.Module):
     def complete(self, x: Tensor, view: Projected, selection: Tensor | None, inputs: LayerInputs) -> Tensor:
         mixed, replayed = self.attention.mix(view, selection, inputs.layout, inputs.cache.entries), inputs.replayed
         if (keep := inputs.keep) is not None:
-            x, mixed = x.index_select(0, keep), mixed.index_select(0, keep)
+            x, mixed = kernels.take_rows(x, keep), kernels.take_rows(mixed, keep)
             replayed = None if replayed is None else replayed.index_select(0, keep)
         x = self.attention.add_to(x, mixed)
         normed = kernels.rms_norm(x, self.mlp_norm, self.eps)

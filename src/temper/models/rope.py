@@ -90,8 +90,9 @@ class RopeTable:
         angles = torch.outer(positions, self._frequencies).double()
         return (torch.cat([angles.cos(), angles.sin()], dim=1) * self._magnitude).float()
 
-    def __call__(self, positions: Tensor) -> Tensor:
+    def __call__(self, positions: Tensor, end: int | None = None) -> Tensor:
+        """`end` is past every position. It spares a wait for the GPU."""
         self._table = self._table.to(positions.device)
-        if starts := range(len(self._table), int(positions.max()) + 1, _TABLE_BLOCK):
+        if starts := range(len(self._table), end or int(positions.max()) + 1, _TABLE_BLOCK):
             self._table = torch.cat([self._table, *(self._block(start).to(positions.device) for start in starts)])
         return self._table.index_select(0, positions)

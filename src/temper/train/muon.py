@@ -17,11 +17,11 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """U V^T of its SVD, roughly: singular values that are not tiny end between 0.7 and 1.2."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
-    a, b, c = _NEWTON_SCHULZ
+    (a, b, c), matmul = _NEWTON_SCHULZ, kernels.on(matrix).matmul
     x: Tensor = matrix / matrix.norm().clamp(min=1e-7)
     for _ in range(_ITERATIONS):
-        gram = kernels.matmul(x, x.T)
-        x = a * x + kernels.matmul(b * gram + c * kernels.matmul(gram, gram), x)
+        gram = matmul(x, x.T)
+        x = a * x + matmul(b * gram + c * matmul(gram, gram), x)
     return x
 
 

@@ -103,7 +103,7 @@ class Distillation:
     def _note(self, reading: Reading) -> Reading:
         actions = reading.micro.actions
         self._logprobs[actions] = reading.logprobs(self._actor.temperature)
-        for rows in kernels.row_chunks(len(actions)) if self._config.form == "top_k" else ():
+        for rows in kernels.row_chunks(actions) if self._config.form == "top_k" else ():
             logprobs = self._distribution(kernels.logits(reading.states[rows], reading.head))
             self._top_ids[actions[rows]] = ids = logprobs.topk(self._top_ids.shape[1]).indices
             self._top_logprobs[actions[rows]] = lumped(logprobs, ids)[0]

@@ -113,7 +113,7 @@ class Optimizer:
         ranks, squares = self._ranks, 0.0
         for one in self._parameters.values():
             grad = _grad(one.parameter) if one.total_rows else ranks.add_up(_grad(one.parameter))
-            squares += kernels.sum_of_squares(grad) if len(grad) and (one.total_rows or ranks.rank == 0) else 0
+            squares += kernels.on(grad).sum_of_squares(grad) if len(grad) and (one.total_rows or ranks.rank == 0) else 0
         return math.sqrt(ranks.add_up(grad.new_tensor(squares, dtype=torch.float64)))
 
     def _update(self, one: Trained, moments: Tensor, lr: float, clip: float) -> None:
@@ -124,7 +124,7 @@ class Optimizer:
             muon(*state, one.maps, lr=lr, momentum=config.momentum, weight_decay=decay, ranks=self._ranks)
         if self._takes_muon(one) or not len(tensor):
             return
-        kernels.adamw(
+        kernels.on(tensor).adamw(
             tensor,
             _grad(tensor),
             moments,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, bfloat16, float32, int32
 
-from temper.kernels import _native
+from temper.kernels.cpu.extension import native
+from temper.kernels.cpu.tape import launch, new_output
 from temper.kernels.layout import Heads, Layout, Rotation
-from temper.kernels.tape import launch, new_output
 
 _STRIP = 16
 _NORM_BLOCK_ROWS = 64
@@ -32,12 +32,11 @@ def _check_ids(ids: Tensor, rows: int) -> None:
         raise IndexError(f"a token id is outside 0 to {rows - 1}")
 
 
-def new_packed(rows: int, columns: int, *count: int) -> Tensor:
-    return torch.empty(*count, -(-rows // _STRIP), -(-columns // 2), _STRIP, 2, dtype=bfloat16)
+def new_packed(rows: int, columns: int, *count: int, device: torch.device) -> Tensor:
+    return torch.empty(*count, -(-rows // _STRIP), -(-columns // 2), _STRIP, 2, dtype=bfloat16, device=device)
 
 
 def pack(parts: Sequence[Tensor], packed: Tensor, *, transpose: bool = False) -> None:
-    """Round the matrix whose rows are `parts`, one under another, to bf16 in the layout that `linear` reads."""
     if len(parts) > 1 and (transpose or any(len(part) % _STRIP for part in parts)):
         parts = [torch.cat(list(parts))]
     strip = 0
@@ -45,28 +44,24 @@ def pack(parts: Sequence[Tensor], packed: Tensor, *, transpose: bool = False) ->
         source = (part if part.dtype is bfloat16 else part.float()).contiguous()
         rows, columns = source.shape
         is_bf16 = source.dtype is bfloat16
-        _native.pack(
-            address(source, source.dtype), is_bf16, rows, columns, transpose, address(packed[strip:], bfloat16)
-        )
+        native.pack(address(source, source.dtype), is_bf16, rows, columns, transpose, address(packed[strip:], bfloat16))
         strip += rows // _STRIP
 
 
 def pack_new(matrix: Tensor, *, transpose: bool = False) -> Tensor:
-    rows, columns = matrix.shape
-    result = new_packed(columns, rows) if transpose else new_packed(rows, columns)
+    result = new_packed(*(matrix.T if transpose else matrix).shape, device=matrix.device)
     pack([matrix], result, transpose=transpose)
     return result
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b in fp32, from operands rounded to bf16."""
     return linear(a.bfloat16().contiguous(), pack_new(b, transpose=True), b.shape[1], None, None, float32)
 
 
 def unpack_rows(packed: Tensor, shape: Sequence[int], ids: Tensor) -> Tensor:
     _check_ids(ids, shape[0])
     out = torch.empty(len(ids), shape[1])
-    _native.unpack_rows(address(packed, bfloat16), shape[1], address(ids, int32), len(ids), address(out, float32))
+    native.unpack_rows(address(packed, bfloat16), shape[1], address(ids, int32), len(ids), address(out, float32))
     return out
 
 
@@ -86,31 +81,35 @@ def linear(
         address(bias, float32),
         address(residual, float32),
     )
-    launch(_native.linear, *inputs, out.data_ptr(), dtype is bfloat16)
+    launch(native.linear, *inputs, out.data_ptr(), dtype is bfloat16)
     return out
 
 
+def input_grad(dy: Tensor, transposed: Tensor, width: int) -> Tensor:
+    return linear(dy, transposed, width, None, None, bfloat16)
+
+
 def add_weight_grad(dy: Tensor, x: Tensor, grad: Tensor) -> None:
-    _native.linear_weight_grad(address(dy, bfloat16), address(x, bfloat16), len(x), *grad.shape, address(grad, float32))
+    native.linear_weight_grad(address(dy, bfloat16), address(x, bfloat16), len(x), *grad.shape, address(grad, float32))
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     rows, width = x.shape
     out = new_output(rows, width, bfloat16)
-    launch(_native.rms_norm, address(x, float32), rows, width, len(gain), address(gain, float32), eps, out.data_ptr())
+    launch(native.rms_norm, address(x, float32), rows, width, len(gain), address(gain, float32), eps, out.data_ptr())
     return out
 
 
 def layer_norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
     out, weights = new_output(x.shape[0], x.shape[1], bfloat16), (address(gain, float32), address(bias, float32))
-    launch(_native.layer_norm, *strided(x, float32), *x.shape, *weights, eps, out.data_ptr())
+    launch(native.layer_norm, *strided(x, float32), *x.shape, *weights, eps, out.data_ptr())
     return out
 
 
 def qk_norm(qkv: Tensor, heads: Heads, query_gain: Tensor, key_gain: Tensor, eps: float) -> Tensor:
     rows, width = qkv.shape
     out, gains = new_output(rows, width, bfloat16), (address(query_gain, float32), address(key_gain, float32))
-    launch(_native.qk_norm, address(qkv, bfloat16), rows, *heads, *gains, eps, out.data_ptr())
+    launch(native.qk_norm, address(qkv, bfloat16), rows, *heads, *gains, eps, out.data_ptr())
     return out
 
 
@@ -118,82 +117,78 @@ def rms_norm_backward(dy: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[
     rows, width = x.shape
     dx, gain_grads = torch.empty_like(x), torch.empty(-(-rows // _NORM_BLOCK_ROWS), width)
     inputs = address(dy, bfloat16), address(x, float32), rows, width, address(gain, float32), eps
-    _native.rms_norm_backward(*inputs, _NORM_BLOCK_ROWS, dx.data_ptr(), address(gain_grads, float32))
+    native.rms_norm_backward(*inputs, _NORM_BLOCK_ROWS, dx.data_ptr(), address(gain_grads, float32))
     return dx, gain_grads.sum(0)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape
     out = new_output(rows, width // 2, bfloat16)
-    launch(_native.swiglu, address(gate_up, bfloat16), rows, width // 2, out.data_ptr())
+    launch(native.swiglu, address(gate_up, bfloat16), rows, width // 2, out.data_ptr())
     return out
 
 
 def swiglu_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
     dx = torch.empty_like(gate_up)
-    _native.swiglu_backward(address(dy, bfloat16), address(gate_up, bfloat16), *dy.shape, dx.data_ptr())
+    native.swiglu_backward(address(dy, bfloat16), address(gate_up, bfloat16), *dy.shape, dx.data_ptr())
     return dx
 
 
 def rope(x: Tensor, cos_sin: Tensor, rotation: Rotation, direction: float) -> Tensor:
     out, angles = new_output(x.shape[0], x.shape[1], bfloat16), (address(cos_sin, float32), cos_sin.shape[1])
-    launch(_native.rope, address(x, bfloat16), *x.shape, *rotation, *angles, direction, out.data_ptr())
+    launch(native.rope, address(x, bfloat16), *x.shape, *rotation, *angles, direction, out.data_ptr())
     return out
 
 
 def attention(qkv: Tensor, heads: Heads, layout: Layout, cache: Tensor, log_totals: Tensor | None) -> Tensor:
     source, pages = address(qkv, bfloat16), address(cache, bfloat16)
     rows, slots, spans = layout.key_rows, layout.slots, layout.spans
-    launch(_native.store_kv, source, *heads, address(rows, int32), slots.data_ptr(), slots.shape[0], pages)
+    launch(native.store_kv, source, *heads, address(rows, int32), slots.data_ptr(), slots.shape[0], pages)
     out = new_output(qkv.shape[0], heads.queries * heads.dim, bfloat16)
     table = spans.data_ptr(), spans.shape[0], layout.pages.data_ptr()
-    launch(_native.attention, source, *heads, pages, *table, out.data_ptr(), address(log_totals, float32))
+    launch(native.attention, source, *heads, pages, *table, out.data_ptr(), address(log_totals, float32))
     return out
 
 
 def attention_backward(
     dy: Tensor, qkv: Tensor, heads: Heads, layout: Layout, out: Tensor, log_totals: Tensor
 ) -> Tensor:
-    layout.check_whole()
     dqkv = torch.empty_like(qkv)
     forward = address(qkv, bfloat16), len(qkv), *heads, address(out, bfloat16), address(log_totals, float32)
     table = address(layout.spans, int32), len(layout.spans), address(layout.key_rows, int32)
-    _native.attention_backward(address(dy, bfloat16), *forward, *table, dqkv.data_ptr())
+    native.attention_backward(address(dy, bfloat16), *forward, *table, dqkv.data_ptr())
     return dqkv
 
 
 def log_softmax(logits: Tensor, temperatures: Tensor, tokens: Tensor, entropies: Tensor | None = None) -> Tensor:
-    """log softmax(logits / temperature) at one token of each row. Fills `entropies` if given."""
     _check_ids(tokens, logits.shape[1])
     logprobs = torch.empty(len(logits))
     inputs = address(logits, float32), *logits.shape, address(temperatures, float32), address(tokens, int32)
-    _native.log_softmax(*inputs, address(logprobs, float32), address(entropies, float32))
+    native.log_softmax(*inputs, address(logprobs, float32), address(entropies, float32))
     return logprobs
 
 
 def log_softmax_backward(dy: Tensor, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
     dlogits = torch.empty_like(logits, dtype=bfloat16)
     inputs = address(logits, float32), *logits.shape, address(temperatures, float32), address(tokens, int32)
-    _native.log_softmax_backward(address(dy, float32), *inputs, dlogits.data_ptr())
+    native.log_softmax_backward(address(dy, float32), *inputs, dlogits.data_ptr())
     return dlogits
 
 
 def truncate(logits: Tensor, temperatures: Tensor, top_p: Tensor, top_k: Tensor) -> None:
-    """Set the logits outside each row's nucleus to minus infinity."""
     limits = address(temperatures, float32), address(top_p, float32), address(top_k, int32)
-    _native.truncate(address(logits, float32), *logits.shape, *limits)
+    native.truncate(address(logits, float32), *logits.shape, *limits)
 
 
 def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> Tensor:
-    """Each row's token at the quantile in `uniforms`, or -1 where the logits are not finite."""
     tokens = torch.empty(len(logits), dtype=int32)
     draws = address(temperatures, float32), address(uniforms, torch.float64)
-    _native.sample(address(logits, float32), *logits.shape, *draws, tokens.data_ptr())
+    native.sample(address(logits, float32), *logits.shape, *draws, tokens.data_ptr())
     return tokens
 
 
 def sum_of_squares(x: Tensor) -> float:
-    return _native.sum_of_squares(address(x, float32), x.numel())
+    return native.sum_of_squares(address(x, float32), x.numel())
 
 
 def adamw(
@@ -208,7 +203,6 @@ def adamw(
     weight_decay: float,
     grad_scale: float,
 ) -> None:
-    """Update `weight` and `moments` [2, ...] in place, and zero `grad`."""
     scalars = torch.tensor([lr, *betas, eps, weight_decay, 1 - betas[0] ** step, 1 - betas[1] ** step, grad_scale])
     arrays = (address(array, float32) for array in (weight, grad, moments[0], moments[1]))
-    _native.adamw(*arrays, weight.numel(), address(scalars, float32))
+    native.adamw(*arrays, weight.numel(), address(scalars, float32))

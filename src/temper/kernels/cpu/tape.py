@@ -48,6 +48,21 @@ class Tape:
         return torch.from_numpy(lease).view(dtype).view(*shape)
 
 
+class Recorder:
+    most_rows = 32
+    """Beyond this the kernels take so long that Python does not show."""
+    least_room = 1
+
+    def __init__(self, device: torch.device) -> None:
+        pass
+
+    def padded(self, rows: int) -> int:
+        return rows
+
+    def record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tape:
+        return Tape(function, inputs)
+
+
 class _Recording(threading.local):
     tape: Tape | None = None
 

@@ -7,25 +7,34 @@ from contextlib import contextmanager
 import torch
 
 from temper.errors import InputError
-from temper.kernels import _native
+from temper.kernels.cpu.extension import IS_BUILT, native
 from temper.machine import usable_cores
 
 MAX_THREADS = 1024
 
-paths = _native.paths
-active_path = _native.active_path
-threads = _native.thread_budget
+
+def paths() -> list[str]:
+    """Those that this CPU runs, the fastest first."""
+    return native.paths() if IS_BUILT else []
+
+
+def active_path() -> str:
+    return native.active_path()
+
+
+def threads() -> int:
+    return native.thread_budget() if IS_BUILT else 1
 
 
 def use_path(name: str) -> None:
     if name not in paths():
         raise InputError(f"TEMPER_KERNELS: this CPU runs {', '.join(paths())}, not {name!r}")
-    _native.use_path(name)
+    native.use_path(name)
 
 
 def set_threads(count: int) -> None:
     """Set the core budget that engine and trainer share."""
-    _native.set_thread_budget(count)
+    native.set_thread_budget(count)
 
 
 @contextmanager
@@ -36,11 +45,14 @@ def core() -> Iterator[None]:
     Torch gets one thread, because a second spinning pool would fight ours, and its sums vary with its thread count.
     """
     torch.set_num_threads(1)
-    _native.claim_core()
+    if not IS_BUILT:
+        yield
+        return
+    native.claim_core()
     try:
         yield
     finally:
-        _native.release_core()
+        native.release_core()
 
 
 def _configure() -> None:
@@ -49,7 +61,8 @@ def _configure() -> None:
         raise InputError(f"TEMPER_THREADS must be a whole number from 1 to {MAX_THREADS}, not {count!r}")
     set_threads(int(count))
     use_path(os.environ.get("TEMPER_KERNELS") or paths()[0])
-    _native.keep_freed_memory()
+    native.keep_freed_memory()
 
 
-_configure()
+if IS_BUILT:
+    _configure()

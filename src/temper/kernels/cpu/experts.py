@@ -1,34 +1,18 @@
 """The C++ kernels of a mixture of experts, as functions of tensors."""
 
-from typing import NamedTuple
-
 from torch import Tensor, bfloat16, float32, int32
 
-from temper.kernels import _native
-from temper.kernels.cpu import address
-from temper.kernels.tape import launch, new_output
-
-
-class Routing(NamedTuple):
-    active: int
-    groups: int
-    active_groups: int
-    normalize: bool
-    scale: float
-
-
-def _are_routes(forced: Tensor, rows: int, active: int, experts: int) -> bool:
-    """Each row is all experts, or all negative."""
-    return forced.shape == (rows, active) and bool(((forced < experts) & ((forced < 0) == (forced[:, :1] < 0))).all())
+from temper.kernels.cpu.dense import address
+from temper.kernels.cpu.extension import native
+from temper.kernels.cpu.tape import launch, new_output
+from temper.kernels.layout import Routing
 
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing, forced: Tensor | None) -> tuple[Tensor, Tensor]:
     rows, experts = logits.shape
-    if forced is not None and not _are_routes(forced, rows, routing.active, experts):
-        raise ValueError("the routes to replay are not this model's")
     routes, weights = new_output(rows, routing.active, int32), new_output(rows, routing.active, float32)
     inputs = address(logits, float32), rows, experts, address(bias, float32), *routing, address(forced, int32)
-    launch(_native.route, *inputs, routes.data_ptr(), weights.data_ptr())
+    launch(native.route, *inputs, routes.data_ptr(), weights.data_ptr())
     return routes, weights
 
 
@@ -37,7 +21,7 @@ def grouped_linear(x: Tensor, groups: Tensor | None, packed: Tensor, outputs: in
     count = rows if groups is None else groups.numel()
     out = new_output(count, outputs + width - inputs, bfloat16)
     source = address(x, bfloat16), width, count, count // max(rows, 1), address(groups, int32), len(packed)
-    launch(_native.grouped_linear, *source, address(packed, bfloat16), outputs, inputs, out.data_ptr())
+    launch(native.grouped_linear, *source, address(packed, bfloat16), outputs, inputs, out.data_ptr())
     return out
 
 
@@ -45,5 +29,5 @@ def mix(outputs: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
     rows, width = residual.shape
     out = new_output(rows, width, float32)
     inputs = address(outputs, bfloat16), address(weights, float32), address(residual, float32)
-    launch(_native.mix, *inputs, *weights.shape, width, out.data_ptr())
+    launch(native.mix, *inputs, *weights.shape, width, out.data_ptr())
     return out

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, bfloat16, float32, int32
 
-from temper.kernels import _native
-from temper.kernels.cpu import address, strided
+from temper.kernels.cpu.dense import address, strided
+from temper.kernels.cpu.extension import native
+from temper.kernels.cpu.tape import launch, new_output
 from temper.kernels.layout import Gathered, Layout
-from temper.kernels.tape import launch, new_output
 
 
 def _writes(layout: Layout) -> tuple[int, int, int]:
@@ -22,34 +22,29 @@ def _selected(selection: Tensor | None) -> tuple[int, int]:
 
 
 def store_rows(rows: Tensor, layout: Layout, cache: Tensor) -> None:
-    """Copy each token's row to its slot of `cache`."""
     (source, stride), size = strided(rows, cache.dtype), rows.itemsize
-    launch(_native.store_rows, source, stride * size, rows.shape[1] * size, *_writes(layout), cache.data_ptr())
+    launch(native.store_rows, source, stride * size, rows.shape[1] * size, *_writes(layout), cache.data_ptr())
 
 
 def select_top_k(queries: Tensor, keys: Tensor, weights: Tensor, layout: Layout, cache: Tensor, top_k: int) -> Tensor:
-    """Write `keys` [rows, dim] into `cache`, then find each row's best positions by sum_h weight_h ReLU(query_h . key).
-
-    Returns int32 [rows, top_k], ascending and filled up with -1. Ties go to the earlier position.
-    """
     dim, pages = keys.shape[1], address(cache, bfloat16)
-    launch(_native.store_index_keys, address(keys, bfloat16), dim, *_writes(layout), pages)
+    launch(native.store_index_keys, address(keys, bfloat16), dim, *_writes(layout), pages)
     selection = new_output(len(queries), top_k, int32)
     inputs = address(queries, bfloat16), *strided(weights, float32), weights.shape[1], dim
-    launch(_native.select_top_k, *inputs, pages, *_table(layout), top_k, selection.data_ptr())
+    launch(native.select_top_k, *inputs, pages, *_table(layout), top_k, selection.data_ptr())
     return selection
 
 
-def attention(
+def sparse_attention(
     queries: Tensor, shape: Gathered, layout: Layout, cache: Tensor, selection: Tensor | None, log_totals: Tensor | None
 ) -> Tensor:
     out = new_output(len(queries), shape.queries * shape.value_dim, bfloat16)
     inputs = *strided(queries, bfloat16), *shape, address(cache, bfloat16), *_table(layout), *_selected(selection)
-    launch(_native.sparse_attention, *inputs, out.data_ptr(), address(log_totals, float32))
+    launch(native.sparse_attention, *inputs, out.data_ptr(), address(log_totals, float32))
     return out
 
 
-def attention_backward(
+def sparse_attention_backward(
     dy: Tensor,
     queries: Tensor,
     entries: Tensor,
@@ -59,25 +54,22 @@ def attention_backward(
     out: Tensor,
     log_totals: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    layout.check_whole()
     dqueries, dentries = queries.new_empty(queries.shape), entries.new_empty(entries.shape)
     inputs = address(dy, bfloat16), *strided(queries, bfloat16), *strided(entries, bfloat16), len(queries), *shape
     outputs = address(out, bfloat16), address(log_totals, float32)
     table = *_table(layout)[:2], address(layout.key_rows, int32), *_selected(selection)
-    _native.sparse_attention_backward(*inputs, *outputs, *table, dqueries.data_ptr(), dentries.data_ptr())
+    native.sparse_attention_backward(*inputs, *outputs, *table, dqueries.data_ptr(), dentries.data_ptr())
     return dqueries, dentries
 
 
 def add_attention_mass(scores: Tensor, mask: Tensor, scale: float, share: float, mass: Tensor) -> None:
-    """mass [rows, keys] += share * each head's softmax of `scores` [rows * heads, keys], which is overwritten."""
     rows, keys = mask.shape
     inputs = address(scores, float32), address(mask, float32), rows, len(scores) // rows, keys
-    _native.add_attention_mass(*inputs, scale, share, address(mass, float32))
+    native.add_attention_mass(*inputs, scale, share, address(mass, float32))
 
 
 def index_loss(dots: Tensor, weights: Tensor, mask: Tensor, target: Tensor, scale: float) -> tuple[Tensor, ...]:
-    """Each row's cross-entropy, and its gradients for `dots` [rows * heads, keys] and `weights` [rows, heads]."""
     results = torch.empty(len(mask)), torch.empty_like(dots, dtype=bfloat16), torch.empty_like(weights)
     inputs = (address(tensor, float32) for tensor in (dots, weights, mask, target))
-    _native.index_loss(*inputs, *weights.shape, mask.shape[1], scale, *(result.data_ptr() for result in results))
+    native.index_loss(*inputs, *weights.shape, mask.shape[1], scale, *(result.data_ptr() for result in results))
     return results

@@ -1,0 +1,179 @@
+"""What a kind of device must provide. `cpu` and `gpu` are the two packages that do."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from temper.kernels import cpu
+from temper.kernels.layout import Gathered, Heads, Layout, Rotation, Routing
+
+
+class Recording(Protocol):
+    output: Tensor
+
+    def play(self, inputs: Sequence[Tensor]) -> Tensor:
+        """The result is valid until the next call."""
+
+
+class Recorder(Protocol):
+    """Records a decoding step once, so that it can be played without the Python between its kernels."""
+
+    most_rows: int
+    least_room: int
+    """For the page table and for a sequence's length. Outgrowing it means recording everything again."""
+
+    def padded(self, rows: int) -> int:
+        """The size of the recording that serves so many rows."""
+
+    def record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Recording: ...
+
+
+class Backend(Protocol):
+    """In a forward function, a row's result depends on that row's inputs alone, to the last bit."""
+
+    COPIES_TRANSPOSES: bool
+    """Whether the backward pass needs a matrix packed a second time. Otherwise a view serves."""
+    HEAD_ROWS: int
+    """The rows of logits that training holds at once."""
+
+    def Recorder(self, device: torch.device) -> Recorder: ...
+
+    def new_packed(self, rows: int, columns: int, *count: int, device: torch.device) -> Tensor: ...
+
+    def pack(self, parts: Sequence[Tensor], packed: Tensor, *, transpose: bool = False) -> None:
+        """Round the matrix whose rows are `parts`, one under another, to bf16 in the layout that `linear` reads."""
+
+    def pack_new(self, matrix: Tensor) -> Tensor: ...
+
+    def unpack_rows(self, packed: Tensor, shape: Sequence[int], ids: Tensor) -> Tensor: ...
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """a @ b in fp32, from operands rounded to bf16."""
+
+    def linear(
+        self, x: Tensor, packed: Tensor, width: int, bias: Tensor | None, residual: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """x @ the first `width` rows of the matrix, transposed, + bias + residual."""
+
+    def input_grad(self, dy: Tensor, transposed: Tensor, width: int) -> Tensor: ...
+
+    def add_weight_grad(self, dy: Tensor, x: Tensor, grad: Tensor) -> None: ...
+
+    def grouped_linear(self, x: Tensor, groups: Tensor | None, packed: Tensor, outputs: int, inputs: int) -> Tensor: ...
+
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, forced: Tensor | None
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def mix(self, outputs: Tensor, weights: Tensor, residual: Tensor) -> Tensor: ...
+
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor: ...
+
+    def rms_norm_backward(self, dy: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]: ...
+
+    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    def qk_norm(self, qkv: Tensor, heads: Heads, query_gain: Tensor, key_gain: Tensor, eps: float) -> Tensor: ...
+
+    def swiglu(self, gate_up: Tensor) -> Tensor: ...
+
+    def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> Tensor: ...
+
+    def rope(self, x: Tensor, cos_sin: Tensor, rotation: Rotation, direction: float) -> Tensor:
+        """Direction -1 is the backward pass."""
+
+    def store_rows(self, rows: Tensor, layout: Layout, cache: Tensor) -> None:
+        """Copy each token's row to its slot of `cache`."""
+
+    def attention(self, qkv: Tensor, heads: Heads, layout: Layout, cache: Tensor, log_totals: Tensor | None) -> Tensor:
+        """Fills `log_totals` [rows, heads], if given, for its own backward pass."""
+
+    def attention_backward(
+        self, dy: Tensor, qkv: Tensor, heads: Heads, layout: Layout, out: Tensor, log_totals: Tensor
+    ) -> Tensor: ...
+
+    def select_top_k(
+        self, queries: Tensor, keys: Tensor, weights: Tensor, layout: Layout, cache: Tensor, top_k: int
+    ) -> Tensor:
+        """Write `keys` into `cache`, then find each row's best positions by sum_h weight_h ReLU(query_h . key).
+
+        Returns int32 [rows, top_k], ascending and filled up with -1. Ties go to the earlier position.
+        """
+
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        shape: Gathered,
+        layout: Layout,
+        cache: Tensor,
+        selection: Tensor | None,
+        log_totals: Tensor | None,
+    ) -> Tensor: ...
+
+    def sparse_attention_backward(
+        self,
+        dy: Tensor,
+        queries: Tensor,
+        entries: Tensor,
+        shape: Gathered,
+        layout: Layout,
+        selection: Tensor | None,
+        out: Tensor,
+        log_totals: Tensor,
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def add_attention_mass(self, scores: Tensor, mask: Tensor, scale: float, share: float, mass: Tensor) -> None:
+        """mass [rows, keys] += share * each head's softmax of `scores` [rows * heads, keys], which is overwritten."""
+
+    def index_loss(
+        self, dots: Tensor, weights: Tensor, mask: Tensor, target: Tensor, scale: float
+    ) -> tuple[Tensor, ...]:
+        """Each row's cross-entropy, and its gradients for `dots` [rows * heads, keys] and `weights` [rows, heads]."""
+
+    def log_softmax(
+        self, logits: Tensor, temperatures: Tensor, tokens: Tensor, entropies: Tensor | None = None
+    ) -> Tensor:
+        """log softmax(logits / temperature) at one token of each row. Fills `entropies` if given."""
+
+    def log_softmax_backward(self, dy: Tensor, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor: ...
+
+    def truncate(self, logits: Tensor, temperatures: Tensor, top_p: Tensor, top_k: Tensor) -> None:
+        """Set the logits outside each row's nucleus to minus infinity."""
+
+    def sample(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> Tensor:
+        """Each row's token at the quantile in `uniforms`, or -1 where the logits are not finite."""
+
+    def sum_of_squares(self, x: Tensor) -> float: ...
+
+    def adamw(
+        self,
+        weight: Tensor,
+        grad: Tensor,
+        moments: Tensor,
+        *,
+        step: int,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        grad_scale: float,
+    ) -> None:
+        """Update `weight` and `moments` [2, ...] in place, and zero `grad`."""
+
+
+def on(tensor: Tensor) -> Backend:
+    return _gpu() if tensor.is_cuda else cpu
+
+
+def backend_for(device: torch.device) -> Backend:
+    return _gpu() if device.type == "cuda" else cpu
+
+
+@cache
+def _gpu() -> Backend:
+    from temper.kernels import gpu  # Only a machine with a GPU has Triton.
+
+    return gpu

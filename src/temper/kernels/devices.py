@@ -1,0 +1,91 @@
+"""Which device a job runs on, and what it has."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import torch
+from pydantic import AfterValidator
+
+from temper.errors import InputError
+from temper.kernels.cpu.extension import IS_BUILT, UNBUILT
+from temper.kernels.cpu.runtime import active_path
+from temper.machine import available_memory
+
+CPU = torch.device("cpu")
+_LEAST_CAPABILITY = (8, 0)
+"""Older GPUs have no bf16."""
+
+
+def _checked_name(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise ValueError(f'must be "auto", "cpu", "cuda" or "cuda:N", not {name!r:.80}')
+    return name
+
+
+DeviceName = Annotated[str, AfterValidator(_checked_name)]
+
+
+def wanted_device(name: str = "auto") -> str:
+    """TEMPER_DEVICE stands in for "auto"."""
+    try:
+        return _checked_name(name if name != "auto" else os.environ.get("TEMPER_DEVICE") or name)
+    except ValueError as error:
+        raise InputError(f"{'TEMPER_DEVICE' if name == 'auto' else 'device'} {error}") from None
+
+
+def find_device(name: str = "auto") -> torch.device:
+    """ "auto" is the first GPU if the kernels run on it, and otherwise the CPU."""
+    name = wanted_device(name)
+    if name == "cpu" or (name == "auto" and gpu_obstacle()):
+        if not IS_BUILT:
+            raise InputError(UNBUILT if name == "cpu" else f"{gpu_obstacle()}, and {UNBUILT}")
+        return CPU
+    index = int(name.partition(":")[2] or 0)
+    if obstacle := gpu_obstacle(index):
+        raise InputError(f'the device is "{name}", but {obstacle}')
+    return torch.device("cuda", index)
+
+
+def gpu_obstacle(index: int = 0) -> str | None:
+    if not torch.cuda.is_available():
+        return "torch finds no GPU" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
+    if torch.version.hip:
+        return "the GPU kernels are for NVIDIA's GPUs alone"
+    if index >= (count := torch.cuda.device_count()):
+        return f"the last GPU is cuda:{count - 1}"
+    if torch.cuda.get_device_capability(index) < _LEAST_CAPABILITY:
+        return f"the {torch.cuda.get_device_name(index)} has no bf16, which came with Ampere"
+    return None if importlib.util.find_spec("triton") else "Triton is not installed: pip install 'temper-rl[gpu]'"
+
+
+def kernels_name(device: torch.device) -> str:
+    """Results are the same to the bit only where this is."""
+    return f"triton on {torch.cuda.get_device_name(device)}" if device.type == "cuda" else active_path()
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return available_memory()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+@contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
+    """For the engine's thread. On the trainer's stream, each token would wait for all that the trainer has queued."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+        settle(device)
+        yield
+
+
+def settle(device: torch.device) -> None:
+    """Waits for this thread's work and the trainer's. Waiting for the whole GPU would spoil a graph's capture."""
+    if device.type == "cuda":
+        torch.cuda.default_stream(device).synchronize()
+        torch.cuda.current_stream(device).synchronize()

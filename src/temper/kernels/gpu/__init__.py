@@ -1,0 +1,62 @@
+"""The back end for NVIDIA GPUs, in Triton. `kernels.backend.Backend` describes each function."""
+
+from temper.kernels.gpu.attend import attention, sparse_attention, store_rows
+from temper.kernels.gpu.attend_backward import attention_backward, sparse_attention_backward
+from temper.kernels.gpu.experts import mix, route
+from temper.kernels.gpu.graph import Recorder
+from temper.kernels.gpu.indexer import add_attention_mass, index_loss, select_top_k
+from temper.kernels.gpu.optimizer import adamw, sum_of_squares
+from temper.kernels.gpu.products import (
+    add_weight_grad,
+    grouped_linear,
+    input_grad,
+    linear,
+    matmul,
+    new_packed,
+    pack,
+    pack_new,
+    unpack_rows,
+)
+from temper.kernels.gpu.rowwise import layer_norm, qk_norm, rms_norm, rms_norm_backward, rope, swiglu, swiglu_backward
+from temper.kernels.gpu.softmax import log_softmax, log_softmax_backward, sample, truncate
+
+COPIES_TRANSPOSES = False
+HEAD_ROWS = 1024
+
+__all__ = [
+    "COPIES_TRANSPOSES",
+    "HEAD_ROWS",
+    "Recorder",
+    "adamw",
+    "add_attention_mass",
+    "add_weight_grad",
+    "attention",
+    "attention_backward",
+    "grouped_linear",
+    "index_loss",
+    "input_grad",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "log_softmax_backward",
+    "matmul",
+    "mix",
+    "new_packed",
+    "pack",
+    "pack_new",
+    "qk_norm",
+    "rms_norm",
+    "rms_norm_backward",
+    "rope",
+    "route",
+    "sample",
+    "select_top_k",
+    "sparse_attention",
+    "sparse_attention_backward",
+    "store_rows",
+    "sum_of_squares",
+    "swiglu",
+    "swiglu_backward",
+    "truncate",
+    "unpack_rows",
+]

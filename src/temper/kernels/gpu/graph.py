@@ -1,0 +1,44 @@
+"""Decoding steps as CUDA graphs. Launching a step's kernels from Python takes longer than running them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Recorder:
+    most_rows = 256
+    least_room = 4096
+
+    def __init__(self, device: torch.device) -> None:
+        """Its graphs share their memory, and so the result of one is valid until any is played."""
+        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def padded(self, rows: int) -> int:
+        """A graph takes a fraction of a second to make, and a few more rows cost next to nothing."""
+        return 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16
+
+    def record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> "Graph":
+        inputs, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._device):
+            function(*inputs)  # Triton compiles now, which it may not do in a capture.
+            with torch.cuda.stream(self._stream):
+                # The trainer's thread goes on meanwhile. By default, its allocations would spoil the capture.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    output = function(*inputs)
+                finally:
+                    graph.capture_end()
+            graph.replay()
+        return Graph(graph, inputs, output)
+
+
+class Graph:
+    def __init__(self, graph: torch.cuda.CUDAGraph, inputs: Sequence[Tensor], output: Tensor) -> None:
+        self._graph, self._inputs, self.output = graph, inputs, output
+
+    def play(self, inputs: Sequence[Tensor]) -> Tensor:
+        for recorded, tensor in zip(self._inputs, inputs, strict=True):
+            recorded.copy_(tensor)
+        self._graph.replay()
+        return self.output

@@ -1,0 +1,60 @@
+"""The optimizer's passes over the parameters."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from temper.kernels.gpu.tiles import cover, launch
+
+_BLOCK = tl.constexpr(2048)
+
+
+@triton.jit
+def _adamw(
+    weight: tl.tensor,
+    grad: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    count: tl.tensor,
+    keep: tl.tensor,
+    rate: tl.tensor,
+    unbias: tl.tensor,
+    beta1: tl.tensor,
+    beta2: tl.tensor,
+    eps: tl.tensor,
+    grad_scale: tl.tensor,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    live = at < count
+    g = tl.load(grad + at, mask=live, other=0.0) * grad_scale
+    m = tl.load(mean + at, mask=live, other=0.0) * beta1 + g * (1 - beta1)
+    v = tl.load(variance + at, mask=live, other=0.0) * beta2 + g * g * (1 - beta2)
+    moved = tl.load(weight + at, mask=live, other=0.0) * keep - rate * m / (tl.sqrt(v * unbias) + eps)
+    tl.store(weight + at, moved, mask=live)
+    tl.store(mean + at, m, mask=live)
+    tl.store(variance + at, v, mask=live)
+    tl.store(grad + at, 0.0, mask=live)
+
+
+def sum_of_squares(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x)) ** 2
+
+
+def adamw(
+    weight: Tensor,
+    grad: Tensor,
+    moments: Tensor,
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    grad_scale: float,
+) -> None:
+    if not all(one.dtype is torch.float32 and one.is_contiguous() for one in (weight, grad, moments)):
+        raise TypeError("AdamW takes contiguous fp32 tensors")
+    scalars = 1 - lr * weight_decay, lr / (1 - betas[0] ** step), 1 / (1 - betas[1] ** step), *betas, eps, grad_scale
+    grid = (cover(weight.numel(), _BLOCK.value),)
+    launch(_adamw, grid, weight, grad, moments[0], moments[1], weight.numel(), *map(float, scalars))

@@ -1,0 +1,180 @@
+"""Matrix products. An output has one accumulator, and sums over K in blocks of 64 from first to last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, bfloat16, float32, int32
+
+from temper.kernels.gpu.tiles import checked, cover, launch, owner, ragged_tiles
+
+_DEPTH = tl.constexpr(64)
+_BAND = tl.constexpr(8)
+_SMALL = {"ROWS": 64, "COLUMNS": 32, "num_warps": 4, "num_stages": 6}
+_LARGE = {"ROWS": 128, "COLUMNS": 128, "num_warps": 8, "num_stages": 3}
+"""Both have at least 64 rows, below which Hopper would change to another instruction."""
+_ENOUGH_TILES = 96
+
+
+def _tiling(rows: int, width: int, matrices: int = 1) -> dict[str, int]:
+    """Few rows are bound by reading the weights, which takes many small tiles to do at full speed."""
+    is_large = rows > 64 * matrices and cover(rows, 128) * cover(width, 128) >= _ENOUGH_TILES
+    return _LARGE if is_large else _SMALL
+
+
+@triton.jit
+def _product(
+    left: tl.tensor,
+    has_row: tl.tensor,
+    right: tl.tensor,
+    has_column: tl.tensor,
+    depth: tl.tensor,
+    left_step: tl.tensor,
+    right_step: tl.tensor,
+) -> Any:
+    """`left` [rows] and `right` [columns] point to where the vectors to multiply begin."""
+    sums = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
+    k = tl.arange(0, _DEPTH)
+    a, b = left[:, None] + k[None, :] * left_step, right[None, :] + k[:, None] * right_step
+    for start in range(0, depth, _DEPTH):
+        x = tl.load(a, mask=has_row[:, None] & (k[None, :] < depth - start), other=0.0)
+        w = tl.load(b, mask=has_column[None, :] & (k[:, None] < depth - start), other=0.0)
+        sums = tl.dot(x, w, sums)
+        a += _DEPTH * left_step
+        b += _DEPTH * right_step
+    return sums
+
+
+@triton.jit
+def _linear(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    x_stride: tl.tensor,
+    x_step: tl.tensor,
+    weight_stride: tl.tensor,
+    weight_step: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    # Programs go down a band of row tiles first, so that neighbours find each other's operands in the L2 cache.
+    in_band = _BAND * tl.cdiv(width, COLUMNS)
+    top, within = tl.program_id(0) // in_band * _BAND, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(rows, ROWS) - top, _BAND)
+    row = (top + within % height) * ROWS + tl.arange(0, ROWS)
+    column = within // height * COLUMNS + tl.arange(0, COLUMNS)
+    left, right = x + row.to(tl.int64) * x_stride, weight + column.to(tl.int64) * weight_stride
+    sums = _product(left, row < rows, right, column < width, depth, x_step, weight_step)
+    at, inside = row.to(tl.int64)[:, None] * width + column[None, :], (row < rows)[:, None] & (column < width)[None, :]
+    if bias is not None:
+        sums += tl.load(bias + column, mask=column < width, other=0.0)[None, :]
+    if residual is not None:
+        sums += tl.load(residual + at, mask=inside, other=0.0)
+    tl.store(out + at, sums, mask=inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _grouped_linear(
+    x: tl.tensor,
+    weights: tl.tensor,
+    order: tl.tensor,
+    firsts: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    repeat: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    x_stride: tl.tensor,
+    out_stride: tl.tensor,
+    matrix_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    weight_step: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    group, start = owner(firsts, count, tl.program_id(0), 1, 1, ROWS)
+    begin, end = tl.load(firsts + group) + start, tl.load(firsts + group + 1)
+    if begin < end:
+        has_row = begin + tl.arange(0, ROWS) < end
+        row = tl.load(order + begin + tl.arange(0, ROWS), mask=has_row, other=0)
+        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        right = weights + group.to(tl.int64) * matrix_stride + column * weight_stride
+        sums = _product(x + row // repeat * x_stride, has_row, right, column < width, depth, 1, weight_step)
+        inside = has_row[:, None] & (column < width)[None, :]
+        tl.store(out + row[:, None] * out_stride + column[None, :], sums, mask=inside)
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> Tensor:
+    """out = x @ weight.T + bias + residual. Either operand may be a transposed view."""
+    if x.dtype is not bfloat16 or weight.dtype is not bfloat16:
+        raise TypeError(f"expected bf16 operands, not {x.dtype} and {weight.dtype}")
+    if x.shape[1] != weight.shape[1]:
+        raise ValueError(f"rows of width {x.shape[1]} do not fit this matrix")
+    (rows, width), tiling = out.shape, _tiling(*out.shape)
+    grid = (cover(rows, tiling["ROWS"]) * cover(width, tiling["COLUMNS"]),)
+    sizes = rows, width, x.shape[1], *x.stride(), *weight.stride()
+    launch(_linear, grid, x, weight, bias, residual, out, *sizes, **tiling)
+    return out
+
+
+def new_packed(rows: int, columns: int, *count: int, device: torch.device) -> Tensor:
+    return torch.empty(*count, rows, columns, dtype=bfloat16, device=device)
+
+
+def pack(parts: Sequence[Tensor], packed: Tensor, *, transpose: bool = False) -> None:
+    places = torch.split(packed.T if transpose else packed, [len(part) for part in parts])
+    for place, part in zip(places, parts, strict=True):
+        place.copy_(part)
+
+
+def pack_new(matrix: Tensor) -> Tensor:
+    return matrix.bfloat16().contiguous()
+
+
+def unpack_rows(packed: Tensor, shape: Sequence[int], ids: Tensor) -> Tensor:
+    return packed.index_select(0, ids).float()
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return _multiply(a.bfloat16(), b.bfloat16().T, None, None, a.new_empty(len(a), b.shape[1], dtype=float32))
+
+
+def linear(
+    x: Tensor, packed: Tensor, width: int, bias: Tensor | None, residual: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    residual = None if residual is None else checked(residual, float32)
+    return _multiply(x, packed[:width], bias, residual, x.new_empty(len(x), width, dtype=dtype))
+
+
+def input_grad(dy: Tensor, transposed: Tensor, width: int) -> Tensor:
+    return dy @ transposed.T  # The backward pass need not be invariant, and cuBLAS is faster.
+
+
+def add_weight_grad(dy: Tensor, x: Tensor, grad: Tensor) -> None:
+    if grad.dtype is not float32 or not grad.is_contiguous():
+        raise TypeError("a gradient must be contiguous fp32")
+    _multiply(dy.T, x.T, None, grad, grad)
+
+
+def grouped_linear(x: Tensor, groups: Tensor | None, packed: Tensor, outputs: int, inputs: int) -> Tensor:
+    (rows, width), matrices = checked(x, bfloat16).shape, len(packed)
+    numbers = torch.arange(matrices + 1, dtype=int32, device=x.device)
+    if groups is None:
+        order, firsts = torch.arange(rows, device=x.device).view(-1, matrices).T.flatten(), numbers * (rows // matrices)
+    else:
+        ordered, order = groups.flatten().sort(stable=True)
+        firsts = torch.searchsorted(ordered, numbers, out_int32=True)
+    out, tiling = x.new_empty(len(order), outputs + width - inputs), _tiling(len(order), outputs, matrices)
+    grid = ragged_tiles(len(order), matrices, tiling["ROWS"]), cover(outputs, tiling["COLUMNS"])
+    sizes = matrices, len(order) // max(rows, 1), outputs, inputs, width, out.shape[1], *packed.stride()
+    launch(_grouped_linear, grid if rows else (0,), x, packed, order, firsts, out, *sizes, **tiling)
+    if width > inputs:
+        out[:, outputs:] = x[:, inputs:]
+    return out

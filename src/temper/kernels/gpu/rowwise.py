@@ -1,0 +1,201 @@
+"""Ops that treat each token's row alone: norms, SwiGLU and RoPE. A norm holds its whole row in one tile."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, bfloat16, float32
+
+from temper.kernels.gpu.tiles import checked, cover, launch, row_tiles, tile
+from temper.kernels.layout import Heads, Rotation
+
+_BACKWARD_TILES = 8
+
+
+@triton.jit
+def _inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> Any:
+    return tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm(
+    x: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    NORMED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """RMSNorm, or with a bias LayerNorm, of the first NORMED columns. The others are only rounded."""
+    row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
+    given = tl.load(x + row * WIDTH + column, mask=inside, other=0.0)
+    own = tl.where(column < NORMED, given, 0.0)
+    if bias is not None:
+        own = tl.where(column < NORMED, own - tl.sum(own, 1)[:, None] / NORMED, 0.0)
+    normed = own * _inverse_rms(own, eps, NORMED) * tl.load(gain + column, mask=column < NORMED, other=0.0)
+    if bias is not None:
+        normed += tl.load(bias + column, mask=column < NORMED, other=0.0)
+    tl.store(out + row * WIDTH + column, tl.where(column < NORMED, normed, given), mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _qk_norm(
+    qkv: tl.tensor,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    QUERIES: tl.constexpr,
+    KV: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Here a row is one head of one token."""
+    row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
+    x, head = tl.load(qkv + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32), row % (QUERIES + 2 * KV)
+    for_queries = tl.load(query_gain + column, mask=column < WIDTH, other=0.0)
+    for_keys = tl.load(key_gain + column, mask=column < WIDTH, other=0.0)
+    normed = x * _inverse_rms(x, eps, WIDTH) * tl.where(head < QUERIES, for_queries, for_keys)
+    tl.store(out + row * WIDTH + column, tl.where(head < QUERIES + KV, normed, x), mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rms_norm_backward(
+    dy: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    dx: tl.tensor,
+    gain_grads: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    TILES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Each program has its own row of `gain_grads`, so their sum does not depend on the order in which they ran."""
+    first, column = tl.program_id(0) * TILES * ROWS, tl.arange(0, COLUMNS)
+    gains = tl.load(gain + column, mask=column < WIDTH, other=0.0)[None, :]
+    gain_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(first, tl.minimum(rows, first + TILES * ROWS), ROWS):
+        row = (start + tl.arange(0, ROWS))[:, None]
+        at, inside = row.to(tl.int64) * WIDTH + column[None, :], (row < rows) & (column < WIDTH)[None, :]
+        own, grad = tl.load(x + at, mask=inside, other=0.0), tl.load(dy + at, mask=inside, other=0.0).to(tl.float32)
+        scale = _inverse_rms(own, eps, WIDTH)
+        through_gain = grad * own * scale
+        gain_grad += through_gain
+        along_x = tl.sum(through_gain * gains, 1)[:, None] / WIDTH * scale
+        tl.store(dx + at, (grad * gains - own * along_x) * scale, mask=inside)
+    tl.store(gain_grads + tl.program_id(0) * WIDTH + column, tl.sum(gain_grad, 0), mask=column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _swiglu(
+    gate_up: tl.tensor,
+    dy: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """With `dy`, its gradient."""
+    row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
+    at = row * (2 * WIDTH) + column
+    gate = tl.load(gate_up + at, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + at + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    opening = tl.sigmoid(gate)
+    if dy is None:
+        tl.store(out + row * WIDTH + column, gate * opening * up, mask=inside)
+    else:
+        grad = tl.load(dy + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32) * opening
+        tl.store(out + at, grad * up * (1 + gate * (1 - opening)), mask=inside)
+        tl.store(out + at + WIDTH, grad * gate, mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rope(
+    x: tl.tensor,
+    cos_sin: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    direction: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    OFFSET: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    HALF: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
+    place = column % DIM - OFFSET
+    turns = inside & (column < HEADS * DIM) & (place >= 0) & (place < 2 * HALF)
+    if INTERLEAVED:
+        is_low, pair = (place & 1) == 0, place >> 1
+        partner = tl.where(is_low, column + 1, column - 1)
+    else:
+        is_low = place < HALF
+        pair, partner = tl.where(is_low, place, place - HALF), tl.where(is_low, column + HALF, column - HALF)
+    own = tl.load(x + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+    other = tl.load(x + row * WIDTH + partner, mask=turns, other=0.0).to(tl.float32)
+    cos = tl.load(cos_sin + row * (2 * HALF) + pair, mask=turns, other=1.0)
+    sin = tl.load(cos_sin + row * (2 * HALF) + HALF + pair, mask=turns, other=0.0) * direction
+    tl.store(out + row * WIDTH + column, own * cos + other * tl.where(is_low, -sin, sin), mask=inside)
+
+
+def _normed(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    out, (grid, options) = x.new_empty(x.shape, dtype=bfloat16), row_tiles(*x.shape, whole_rows=True)
+    launch(_norm, grid, checked(x, float32), gain, bias, out, len(x), eps, len(gain), **options)
+    return out
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return _normed(x, gain, None, eps)
+
+
+def layer_norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return _normed(x.contiguous(), gain, bias, eps)
+
+
+def qk_norm(qkv: Tensor, heads: Heads, query_gain: Tensor, key_gain: Tensor, eps: float) -> Tensor:
+    out, rows = torch.empty_like(qkv), qkv.numel() // heads.dim
+    grid, options = row_tiles(rows, heads.dim, whole_rows=True)
+    launch(_qk_norm, grid, checked(qkv, bfloat16), query_gain, key_gain, out, rows, eps, *heads[:2], **options)
+    return out
+
+
+def rms_norm_backward(dy: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    (tiles, _), options = row_tiles(*x.shape, whole_rows=True)
+    dx, gain_grads = torch.empty_like(x), x.new_empty(cover(tiles, _BACKWARD_TILES), x.shape[1])
+    tensors = checked(dy, bfloat16), checked(x, float32), gain, dx, gain_grads
+    launch(_rms_norm_backward, (len(gain_grads),), *tensors, len(x), eps, _BACKWARD_TILES, **options)
+    return dx, gain_grads.sum(0)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    grid, options = row_tiles(*out.shape)
+    launch(_swiglu, grid, checked(gate_up, bfloat16), None, out, len(out), **options)
+    return out
+
+
+def swiglu_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
+    dx, (grid, options) = torch.empty_like(gate_up), row_tiles(*dy.shape)
+    launch(_swiglu, grid, checked(gate_up, bfloat16), checked(dy, bfloat16), dx, len(dy), **options)
+    return dx
+
+
+def rope(x: Tensor, cos_sin: Tensor, rotation: Rotation, direction: float) -> Tensor:
+    out, (grid, options) = torch.empty_like(x), row_tiles(*x.shape)
+    tensors = checked(x, bfloat16), checked(cos_sin, float32), out
+    launch(_rope, grid, *tensors, len(x), float(direction), *rotation, cos_sin.shape[1] // 2, **options)
+    return out

@@ -1,0 +1,343 @@
+"""Each Triton kernel against torch in fp64, and its invariance to the batch."""
+
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+from temper import kernels
+from temper.kernels import (
+    Attended,
+    Experts,
+    Gathered,
+    Heads,
+    IndexParts,
+    Layout,
+    Role,
+    Rotation,
+    RouterBias,
+    Routing,
+    Span,
+)
+from tests.kernels.test_layers import torch_attention
+from tests.kernels.test_sparse import (
+    allowed,
+    attention_weights,
+    best_positions,
+    index_scores,
+    random_selection,
+    whole_numbers,
+)
+from tests.support.kernels import BF16, exact, rand, spans_for, weight
+from tests.support.models import GPU, relative_error
+
+FP32 = 1e-4
+"""Tensor cores truncate as they add."""
+GQA, MLA = Gathered(6, 2, 20, 20, False, 0.2), Gathered(20, 1, 40, 32, True, 0.1)
+QWEN, GLM = Gathered(16, 8, 128, 128, False, 0.09), Gathered(64, 1, 576, 512, True, 0.06)
+
+
+def there(*tensors):
+    return [None if one is None else one.detach().to(GPU).requires_grad_(one.is_floating_point()) for one in tensors]
+
+
+def assert_close(tolerance, *pairs):
+    assert max(relative_error(ours.cpu(), expected) for ours, expected in pairs) < tolerance
+
+
+def cache_for(spans, page_size):
+    pages = sum(len(span.pages) for span in spans)
+    return torch.full((pages, page_size), torch.nan, dtype=torch.bfloat16, device=GPU)
+
+
+def cuts(total, seed=0):
+    """Slices that cover it, among them single rows and ones that start at odd places."""
+    ends = sorted({1, 2, total, *random.Random(seed).sample(range(1, total), 3)})
+    return list(map(slice, [0, *ends], ends))
+
+
+@pytest.mark.parametrize(("small", "large"), [((1, 7, 3), (1, 7, 3)), ((70, 37, 130), (1100, 2100, 1030))])
+def test_linear_and_its_gradients(sized, small, large):
+    m, n, k = sized(small, large)
+    x, w, b, residual, dy = rand(m, k), rand(n, k), rand(n), torch.randn(m, n), rand(m, n).float()
+    x64, w64, b64 = exact(x, w, b)
+    (expected := x64 @ w64.T + b64 + residual).backward(dy.double())
+    matrix, bias, (x, residual) = weight(w, GPU), weight(b, GPU), there(x, residual)
+    for _ in range(2):
+        (out := kernels.linear(x, matrix, bias, residual)).backward(dy.to(GPU))
+    assert_close(FP32, (out, expected), (matrix.grad, 2 * w64.grad), (bias.grad, 2 * b64.grad), (residual.grad, 2 * dy))
+    assert_close(BF16, (x.grad, 2 * x64.grad), (kernels.linear(x, matrix), x64 @ w64.T))
+    assert_close(FP32, (kernels.on(x).matmul(x.detach(), w.to(GPU).T), x64 @ w64.T))
+
+
+@torch.no_grad()
+def test_a_row_of_linear_is_the_same_in_small_tiles_and_large(sized, monkeypatch):
+    from temper.kernels.gpu import products
+
+    monkeypatch.setattr(products, "_ENOUGH_TILES", sized(2, products._ENOUGH_TILES))
+    m, n, k = sized((1160, 20, 140), (3000, 4096, 2048))
+    x, matrix = rand(m, k).to(GPU), weight(rand(n, k), GPU)
+    assert products._tiling(m, n) != products._tiling(50, n)
+    whole = kernels.linear(x, matrix, fp32=True)
+    assert_close(FP32, (whole, x.cpu().double() @ matrix.master.cpu().double().T))
+    for rows in (slice(0, 1), slice(67, 117), slice(m - 16, m)):
+        assert kernels.linear(x[rows], matrix, fp32=True).equal(whole[rows])
+
+
+@pytest.mark.parametrize(("rows", "width", "normed"), [(1, 3, 3), (150, 77, 77), (9, 576, 512), (3, 6144, 6144)])
+def test_rms_norm(rows, width, normed):
+    x, g, dy = 5 * torch.randn(rows, width), rand(normed), rand(rows, width)
+    gain, (x64, g64), [x] = weight(g, GPU), exact(x, g), there(x)
+    expected = torch.cat([functional.rms_norm(x64[:, :normed], [normed], g64, 1e-2), x64[:, normed:]], 1)
+    (out := kernels.rms_norm(x, gain, 1e-2)).backward(dy.to(GPU))
+    expected.backward(dy.double())
+    assert_close(BF16, (out, expected))
+    assert_close(FP32, (x.grad, x64.grad), (gain.grad, g64.grad))
+
+
+def test_layer_norm_of_some_columns_and_the_norm_of_each_head():
+    wide, g, b, qkv = 3 + torch.randn(9, 30), rand(21), rand(21), rand(9, 7, 21)
+    out = kernels.layer_norm(wide.to(GPU)[:, :21], weight(g, GPU), weight(b, GPU), 1e-2)
+    assert_close(BF16, (out, functional.layer_norm(wide[:, :21].double(), [21], g.double(), b.double(), 1e-2)))
+    out = kernels.qk_norm(qkv.flatten(1).to(GPU), Heads(3, 2, 21), weight(g, GPU), weight(b, GPU), 1e-2)
+    q, k, v = qkv.double().split([3, 2, 2], 1)
+    q, k = (functional.rms_norm(part, [21], gain.double(), 1e-2) for part, gain in ((q, g), (k, b)))
+    assert_close(BF16, (out, torch.cat([q, k, v], 1).flatten(1)))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_turns_pairs_as_complex_numbers_and_its_gradient_turns_them_back(interleaved):
+    x, angles = rand(5, 3, 50), torch.randn(5, 19)
+    first, second = (slice(4, 42, 2), slice(5, 42, 2)) if interleaved else (slice(4, 23), slice(23, 42))
+    expected, [flat] = x.float(), there(x.flatten(1))
+    turned = torch.complex(expected[:, :2, first], expected[:, :2, second]) * (1j * angles[:, None]).exp()
+    expected[:, :2, first], expected[:, :2, second] = turned.real, turned.imag
+    out = kernels.rope(flat, torch.cat([angles.cos(), angles.sin()], 1).to(GPU), Rotation(2, 50, 4, interleaved))
+    out.backward(out.detach())
+    assert_close(BF16, (out, expected.flatten(1)), (flat.grad, x.flatten(1)))
+
+
+def test_swiglu_even_at_extremes():
+    x, dy = 4 * rand(5, 2 * 1037), rand(5, 1037)
+    x[0, :2] = torch.tensor([-300, 300])
+    [x64], [x] = exact(x), there(x)
+    (out := kernels.swiglu(x)).backward(dy.to(GPU))
+    (expected := functional.silu(x64[:, :1037]) * x64[:, 1037:]).backward(dy.double())
+    assert torch.allclose(out.cpu().double(), expected, rtol=BF16, atol=1e-6)
+    assert torch.allclose(x.grad.cpu().double(), x64.grad, rtol=BF16, atol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("width", [42, 2048])
+def test_ops_on_rows_ignore_the_rest_of_the_batch(sized, width):
+    count = sized(70 if width < 100 else 6, 700)
+    x, gain, heads = torch.randn(count, width).to(GPU), weight(rand(width), GPU), Heads(0, 1, width // 2)
+    half, ones = weight(rand(width // 2), GPU), torch.ones(count, device=GPU)
+    for op in (
+        lambda x: kernels.rms_norm(x, gain, 1e-6),
+        lambda x: kernels.layer_norm(x, gain, gain, 1e-6),
+        lambda x: kernels.qk_norm(x.bfloat16(), heads, half, half, 1e-6),
+        lambda x: kernels.swiglu(x.bfloat16()),
+        lambda x: kernels.rope(x.bfloat16(), x, Rotation(1, width)),
+        lambda x: kernels.mix(x.bfloat16(), x[:, :1].contiguous(), x),
+        lambda x: kernels.route(x, None, Routing(3, 1, 1, False, 1), None)[1],
+        lambda x: kernels.log_softmax(x, ones[: len(x)], ones[: len(x)].int()),
+    ):
+        assert torch.cat([op(x[rows]) for rows in cuts(count)]).equal(op(x))
+
+
+@pytest.mark.parametrize(("small", "large"), [(Heads(6, 2, 20), Heads(16, 8, 128)), (Heads(2, 2, 2), Heads(9, 3, 64))])
+def test_attention_and_its_gradient_with_a_shared_prefix(sized, small, large):
+    heads, (short, long, shared, branch) = sized(small, large), sized((3, 75, 40, 9), (17, 700, 333, 90))
+    qkv = rand(short + long + branch, (heads.queries + 2 * heads.kv) * heads.dim)
+    spans, dy, [qkv64], [qkv] = (
+        spans_for([short, long, shared + branch]),
+        rand(len(qkv), heads.queries * heads.dim),
+        exact(qkv),
+        there(qkv),
+    )
+    spans[2] = spans[2]._replace(queries=branch, rows=range(short, short + shared))
+    out = kernels.attention(qkv, heads, Layout.of(spans, GPU), cache_for(spans, heads.page_size))
+    first, second, third = qkv64.split([short, long, branch])
+    third = torch_attention(torch.cat([second[:shared], third]), heads)[shared:]
+    (expected := torch.cat([torch_attention(first, heads), torch_attention(second, heads), third])).backward(
+        dy.double()
+    )
+    (grad,), (again,) = (torch.autograd.grad(out, qkv, dy.to(GPU), retain_graph=True) for _ in range(2))
+    assert_close(BF16, (out, expected), (grad, qkv64.grad))
+    assert grad.equal(again)
+
+
+@pytest.mark.parametrize(("small", "large"), [(GQA, QWEN), (MLA, GLM)])
+@pytest.mark.parametrize("selects", [False, True])
+def test_sparse_attention_and_its_gradients(sized, small, large, selects):
+    shape, lengths = sized(small, large), sized([1, 13], [1, 17, 190])
+    split, spans = shape.queries * shape.dim, spans_for(lengths)
+    both, dy = rand(sum(lengths), split + shape.entry_size), rand(sum(lengths), shape.queries * shape.value_dim)
+    selection = random_selection(lengths, sized(7, 150)) if selects else None
+    [both64], (both, chosen), cache = exact(both), there(both, selection), cache_for(spans, 16 * shape.entry_size)
+    out = kernels.sparse_attention(both[:, :split], both[:, split:], shape, Layout.of(spans, GPU), cache, chosen)
+    pairs = zip(both64.split(lengths), selection.split(lengths) if selects else [None] * len(lengths), strict=True)
+    mixed = [torch.matmul(*attention_weights(own[:, :split], own[:, split:], shape, chosen)) for own, chosen in pairs]
+    (expected := torch.cat(mixed, 1).transpose(0, 1).flatten(1)).backward(dy.double())
+    out.backward(dy.to(GPU))
+    assert_close(BF16, (out, expected), (both.grad[:, split:], both64.grad[:, split:]))
+    assert_close(2 * BF16, (both.grad[:, :split], both64.grad[:, :split]))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("small", "large", "selects"), [(GQA, QWEN, False), (MLA._replace(queries=4), GLM, True)])
+def test_attention_ignores_how_a_sequence_is_chunked_and_batched(sized, small, large, selects):
+    shape, length = sized(small, large), sized(30 if selects else 150, 900)
+    other, span = spans_for([5, length])
+    queries, entries = (2 * rand(length, width).to(GPU) for width in (shape.queries * shape.dim, shape.entry_size))
+    selection = random_selection([length], sized(9, 300)).to(GPU) if selects else None
+
+    def attend(rows, spans, cache):
+        chosen = selection[rows] if selects else None
+        return kernels.sparse_attention(queries[rows], entries[rows], shape, Layout.of(spans, GPU), cache, chosen)
+
+    cache, size = cache_for([other, span], 16 * shape.entry_size), 16 * shape.entry_size
+    whole = attend([*range(5), *range(length)], [other, span], cache_for([other, span], size))[5:]
+    chunks = [attend(rows, [Span(rows.stop - rows.start, rows.stop, span.pages)], cache) for rows in cuts(length)]
+    assert torch.cat(chunks).equal(whole)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "small", "large"), [(3, 10, (12, 5), (300, 40)), (40, 4, (6, 1), (2500, 2048))]
+)
+def test_top_k_is_a_stable_sort_however_a_sequence_is_chunked(sized, monkeypatch, heads, dim, small, large):
+    from temper.kernels.gpu import indexer
+
+    length, top_k = sized(small, large)
+    monkeypatch.setattr(indexer, "_MOST_SCORES", length * sized(4, 200))
+    [span], parts = spans_for([length]), whole_numbers(length, heads, dim)
+    expected = [best_positions(row[: at + 1], top_k) for at, row in enumerate(index_scores(*parts))]
+    cache, found = cache_for([span], 16 * dim), []
+    for rows in cuts(length):
+        layout = Layout.of([Span(rows.stop - rows.start, rows.stop, span.pages)], GPU)
+        found += kernels.select_top_k(*(part[rows].to(GPU) for part in parts), layout, cache, top_k).tolist()
+    assert found == expected
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_decoded_tokens_select_among_many_keys_even_if_scores_are_not_numbers(sized, is_broken):
+    lengths = sized([1100, 3], [70_000, 3])
+    spans, parts, lasts = spans_for(lengths), whole_numbers(sum(lengths), 2, 4), [lengths[0] - 1, sum(lengths) - 1]
+    if is_broken:
+        parts.keys[::3] = torch.inf
+    cache, layout = cache_for(spans, 64), Layout.of([span._replace(queries=1) for span in spans], GPU)
+    kernels.store_rows(parts.keys.to(GPU), Layout.of(spans, GPU), cache)
+    found = kernels.select_top_k(*(part[lasts].to(GPU) for part in parts), layout, cache, 70).cpu()
+    assert found[1].tolist() == [0, 1, 2] + [-1] * 67
+    if is_broken:
+        assert found[0, 0] >= 0 and (found[0].diff() > 0).all() and found[0, -1] < lengths[0]
+    else:
+        scores = index_scores(parts.queries[lasts], parts.keys[: lengths[0]], parts.weights[lasts])
+        assert found[0].tolist() == best_positions(scores[0], 70)
+
+
+@pytest.mark.parametrize("top_k", [None, 6])
+def test_the_index_loss_is_a_kl(top_k):
+    selection, parts = (
+        top_k and random_selection([20], top_k),
+        IndexParts(rand(20, 30), rand(20, 10), torch.randn(20, 3)),
+    )
+    queries, entries, parts64, ours = rand(20, 120), rand(20, 80), exact(*parts), IndexParts(*there(*parts))
+    layers, layout = [Attended(queries.to(GPU), entries.to(GPU), GQA)], Layout.of(spans_for([20]), GPU)
+    (loss := kernels.index_loss(ours, layers, layout, *there(selection))).backward()
+    log_q = (index_scores(*parts64) / 30**0.5).masked_fill(~allowed(20, selection), -1e9).log_softmax(-1)
+    p = attention_weights(queries.double(), entries.double(), GQA, selection)[0].mean(0)
+    (expected := (p.xlogy(p) - p * log_q).sum()).backward()
+    assert_close(BF16, (loss, expected), *((own.grad, theirs.grad) for own, theirs in zip(ours, parts64, strict=True)))
+
+
+def routed(scores, bias, routing, forced=None):
+    held = None if bias is None else RouterBias({"b": len(bias)})
+    if held:
+        held.allocate(Role.FORWARD, GPU)
+        held.load({"b": torch.tensor(bias)})
+    routes, weights = kernels.route(torch.tensor(scores).logit().to(GPU), held, routing, *there(forced))
+    return routes.tolist(), pytest.approx(weights.flatten().tolist(), rel=1e-5)
+
+
+def test_the_router_on_paper():
+    assert routed([[0.8, 0.2, 0.6, 0.5]], [0, 0.7, 0, 0], Routing(2, 1, 1, True, 2.5)) == ([[1, 0]], [0.5, 2.0])
+    assert routed([[0.9, 0.1, 0.1, 0.6, 0.2, 0.5]], [0.0] * 6, Routing(2, 2, 1, False, 1)) == ([[3, 5]], [0.6, 0.5])
+    forced = torch.tensor([[-1, -1], [19, 3]], dtype=torch.int32)
+    assert routed([[0.5] * 20] * 2, None, Routing(2, 1, 1, False, 1), forced) == ([[0, 1], [19, 3]], [0.05] * 4)
+    assert routed([[torch.nan] * 6], [0.0] * 6, Routing(3, 3, 2, True, 1))[0] == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("small", "large"), [((1, 5, 7, 3), (3, 256, 64, 48)), ((110, 3, 40, 70), (2500, 8, 768, 200))]
+)
+def test_grouped_linear_and_mix_and_their_gradients_and_a_token_alone(sized, small, large):
+    rows, count, n, k = sized(small, large)
+    x, w, weights, groups = rand(rows, k), rand(count, n, k), torch.rand(rows, 2), torch.randint(count, (rows, 2))
+    residual, dy, (x64, w64, weights64) = torch.randn(rows, n), torch.randn(rows, n), exact(x, w, weights)
+    each = torch.einsum("rk,enk->ren", x64, w64).gather(1, groups[:, :, None].expand(-1, -1, n))
+    (expected := residual + (each * weights64[:, :, None]).sum(1)).backward(dy.double())
+    experts, (x, weights, groups) = Experts({"w": count * n}, k, count), there(x, weights, groups.int())
+    experts.allocate(Role.TRAINED, GPU)
+    experts.load({"w": w.flatten(0, 1)})
+    outputs = kernels.grouped_linear(x, experts.bank, groups)
+    (out := kernels.mix(outputs, weights, residual.to(GPU))).backward(dy.to(GPU))
+    assert_close(
+        BF16, (out, expected), (x.grad, x64.grad), (experts.grad.view_as(w), w64.grad), (weights.grad, weights64.grad)
+    )
+    assert kernels.grouped_linear(x[-1:], experts.bank, groups[-1:]).equal(outputs[-2:])
+
+
+def test_log_probs_entropies_and_their_gradient(sized):
+    rows, vocab = sized((3, 1001), (1100, 50_257))
+    x, w, tokens, dy = rand(rows, 16), rand(vocab, 16), torch.randint(vocab, (rows,)), torch.randn(rows)
+    head, (x64, w64), [x] = weight(w, GPU), exact(x, w), there(x)
+    logprobs, entropies = kernels.token_logprobs(x, head, tokens.int().to(GPU), 0.7, [None] * rows)
+    logprobs.backward(dy.to(GPU))
+    every = (x64 @ w64.T / 0.7).log_softmax(1)
+    (expected := every.gather(1, tokens[:, None])[:, 0]).backward(dy.double())
+    assert_close(FP32, (logprobs, expected), (entropies, -(every.exp() * every).sum(1)))
+    assert_close(BF16, (x.grad, x64.grad), (head.grad, w64.grad))
+
+
+def test_sampling_inverts_the_distribution_across_blocks():
+    logits = torch.full((7, 20_000), -torch.inf)
+    logits[:, [5, 9000, 9001, 17_000]] = torch.tensor([0.2, 0.3, 0.3, 0.2]).log()
+    logits[6, 12_000] = torch.nan
+    temperatures, uniforms = torch.tensor([1.0] * 5 + [0, 1]), torch.tensor([0, 0.21, 0.6, 0.81, 1, 0.9, 0.5]).double()
+    tokens = kernels.backend_for(GPU).sample(logits.to(GPU), temperatures.to(GPU), uniforms.to(GPU))
+    assert tokens.tolist() == [5, 9000, 9001, 17_000, 17_000, 9000, -1]
+    assert_close(
+        FP32,
+        (
+            kernels.log_softmax(logits[:2].to(GPU), temperatures[4:6].to(GPU), tokens[:2]).exp(),
+            torch.tensor([0.2, 0.3]),
+        ),
+    )
+
+
+def test_a_nucleus_is_top_k_and_then_top_p_and_ties_go_to_the_lower_id():
+    logits = torch.tensor([[0.15, 0.5, 0.05, 0.3]] * 4 + [[0.25] * 4, [torch.nan, 0.5, 0.25, 0.25]]).log().to(GPU)
+    temperatures, top_p = torch.tensor([1.0, 1, 1, 0, 1, 1]), torch.tensor([0.75, 1, 0.6, 0.1, 0.5, 0.1])
+    kernels.on(logits).truncate(
+        logits, *(one.to(GPU) for one in (temperatures, top_p, torch.tensor([0, 3, 2, 0, 0, 0]).int()))
+    )
+    kept = [[0, 1, 0, 1], [1, 1, 0, 1], [0, 1, 0, 0], [1, 1, 1, 1], [1, 1, 0, 0], [1, 1, 1, 1]]
+    assert (logits != -torch.inf).int().tolist() == kept
+
+
+def test_adamw_is_torchs():
+    expected = torch.randn(3, 1001, requires_grad=True)
+    ours, moments, ops = expected.detach().to(GPU), torch.zeros(2, 3, 1001, device=GPU), kernels.backend_for(GPU)
+    settings = {"lr": 0.1, "betas": (0.9, 0.98), "eps": 1e-8, "weight_decay": 0.1}
+    optimizer = torch.optim.AdamW([expected], foreach=False, **settings)
+    for step in range(1, 4):
+        expected.grad = torch.randn_like(expected)
+        grad = 2 * expected.grad.to(GPU)
+        assert ops.sum_of_squares(grad) == pytest.approx(4 * expected.grad.square().sum().item(), rel=1e-5)
+        ops.adamw(ours, grad, moments, step=step, grad_scale=0.5, **settings)
+        torch.optim.AdamW.step(optimizer)
+        assert not grad.any()
+    assert_close(1e-5, (ours, expected))

@@ -1,0 +1,67 @@
+"""Triton's interpreter, with the bf16 arithmetic that it lacks, and with every access checked against its tensor."""
+
+import threading
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+launched = set()
+"""The names of the kernels that have run."""
+_one_at_a_time = threading.Lock()  # The interpreter's state is global.
+_extents, _patched = [], set()
+
+
+def _wide(handle):
+    return (handle.data.astype(np.uint32) << 16).view(np.float32) if handle.dtype.scalar == tl.bfloat16 else handle.data
+
+
+def _rounded(values):
+    return torch.from_numpy(np.array(values, np.float32)).bfloat16().view(torch.uint16).numpy()
+
+
+def _check_inside(pointers, mask):
+    used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+    if used.size and not any(start <= used.min() and used.max() < end for start, end in _extents):
+        raise IndexError("a kernel reached outside its tensors")
+
+
+def mend(patch):
+    """Left as it is, the interpreter truncates to bf16, and multiplies bf16's bits as integers."""
+    cast, patch_language = InterpreterBuilder.cast_impl, interpreter._patch_lang
+
+    def cast_impl(self, source, to):
+        if tl.bfloat16 not in (source.dtype.scalar, to.scalar):
+            return cast(self, source, to)
+        return TensorHandle(_rounded(_wide(source)) if to.scalar == tl.bfloat16 else _wide(source), to.scalar)
+
+    def create_dot(self, a, b, sums, *_):
+        assert a.dtype.scalar == b.dtype.scalar == tl.bfloat16
+        return TensorHandle((_wide(a).astype(np.float64) @ _wide(b) + sums.data).astype(np.float32), tl.float32)
+
+    def checked(access, mask_at):
+        return lambda self, pointers, *rest: _check_inside(pointers, rest[mask_at]) or access(self, pointers, *rest)
+
+    def patch_once(function):
+        """Doing it for each call of a device function takes most of the time."""
+        if (module := function.__module__) not in _patched:
+            _patched.add(module)
+            return patch_language(function)
+        return None
+
+    patch.setattr(InterpreterBuilder, "cast_impl", cast_impl)
+    patch.setattr(InterpreterBuilder, "create_dot", create_dot)
+    patch.setattr(InterpreterBuilder, "create_masked_load", checked(InterpreterBuilder.create_masked_load, 0))
+    patch.setattr(InterpreterBuilder, "create_masked_store", checked(InterpreterBuilder.create_masked_store, 1))
+    patch.setattr(interpreter, "_patch_lang", patch_once)
+
+
+def interpret(kernel, arguments, options, _run=InterpretedFunction.run):
+    with _one_at_a_time, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), np.errstate(all="ignore"):
+        storages = [one.untyped_storage() for one in arguments if isinstance(one, torch.Tensor)]
+        _extents[:] = [(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in storages]
+        _patched.clear()
+        launched.add(kernel.fn.__name__)
+        _run(kernel, *arguments, **options)
