@@ -5,19 +5,28 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from temper.cli.options import Json, Output
 from temper.cli.output import print_result, say, stdout_to_stderr
+from temper.errors import InputError
 
 
 def train(
     recipe: Annotated[Path, Argument(help="A TOML file.")],
-    out: Annotated[Path, Option(help="The run's folder. Giving it again resumes the run.")],
+    out: Annotated[Path | None, Option(help="The run's folder. Giving it again resumes the run.")] = None,
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As in rollout.top_p=0.9")] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check every row, and show a prompt, a scored rollout and the memory needed.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Train a model as a recipe says."""
+    if dry_run:
+        raise Exit(0 if _rehearse(recipe, overrides or [], json) else 1)
+    if out is None:
+        raise InputError("give --out DIR for the run's folder, or --dry-run")
+
     from temper import api
     from temper.cli.display import closing_words, display
 
@@ -28,6 +37,16 @@ def train(
             say("Interrupted. The same command resumes the run.")
             raise
     print_result(asdict(result), closing_words(result), json)
+
+
+def _rehearse(recipe: Path, overrides: list[str], as_json: bool) -> bool:
+    from temper import api
+    from temper.cli.dry_run_text import describe
+
+    with stdout_to_stderr():
+        result = api.dry_run(recipe, overrides)
+    print_result(asdict(result), describe(result), as_json)
+    return result.ok
 
 
 class Format(StrEnum):

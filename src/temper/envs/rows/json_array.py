@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NoReturn
 
@@ -15,6 +16,7 @@ from temper.errors import InputError
 _PIECE = 2**20
 _NOT_SPACE = re.compile(r"[^ \t\n]")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|items|train|test)"\s*:\s*(?=\[\s*\{)')
+_COMMA = re.compile(r"[ \t\n]*,[ \t\n]*(?=\{)")
 _DECODER = json.JSONDecoder()
 
 
@@ -66,6 +68,15 @@ class _Scanner:
             except (RecursionError, ValueError):
                 self.fail("nested too deeply, or a number has too many digits")
 
+    def values_before_commas(self) -> Iterator[tuple[int, bytes]]:
+        """The usual case, at twice the speed: objects that lie whole in the buffer, up to one that needs more care."""
+        buffer, start, line = self._buffer, self._position, self.line
+        with suppress(RecursionError, ValueError):
+            while comma := _COMMA.match(buffer, end := _DECODER.raw_decode(buffer, start)[1]):
+                yield line, as_bytes(buffer[start:end])
+                line, start = line + buffer.count("\n", start, comma.end()), comma.end()
+        self._position, self.line = start, line
+
     def fail(self, cause: str) -> NoReturn:
         near = self._buffer[self._position : self._position + 20]
         where = f"near {near!r}" if near else "at the end of the file"
@@ -101,6 +112,7 @@ def _objects(scanner: _Scanner) -> Iterator[tuple[int, bytes]]:
 def _elements(scanner: _Scanner) -> Iterator[tuple[int, bytes]]:
     scanner.skip("[")
     while not scanner.skip("]"):
+        yield from scanner.values_before_commas()
         yield scanner.line, as_bytes(scanner.value())
         if not scanner.skip(",") and scanner.peek() != "]":
             scanner.fail("expecting ',' or ']'")

@@ -1,0 +1,61 @@
+"""A dry run's findings, for a terminal."""
+
+import re
+from collections.abc import Iterator
+
+from temper.api.dry_run import DryRun, EnvTrial, Sample, StageTrial
+from temper.envs.excerpt import excerpt
+from temper.machine import gigabytes
+
+_SHOWN_CHARACTERS = 2000
+_SHOWN_SPANS = 12
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def describe(result: DryRun) -> str:
+    lines = [line for stage in result.stages for line in _stage(stage, result.free_memory)]
+    lines.append("Every row can be used. Nothing was written." if result.ok else "An episode failed: see above.")
+    # A row or a model must not steer the terminal.
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines))
+
+
+def _stage(stage: StageTrial, free: int) -> Iterator[str]:
+    start = f'Stage "{stage.name}": ' if stage.name else ""
+    yield f"{start}{stage.steps:,} steps of {stage.algorithm} on {stage.model}"
+    yield from stage.notes
+    for env in stage.envs:
+        yield from ("", *_env(env))
+    if stage.memory:
+        yield f"\nMemory: about {gigabytes(sum(stage.memory.values()))}, and {gigabytes(free)} is free"
+        yield from (f"  {gigabytes(size):>9}  {part}" for part, size in stage.memory.items())
+    yield ""
+
+
+def _env(env: EnvTrial) -> Iterator[str]:
+    yield f'Environment "{env.name}": {env.tasks:,} tasks, for {env.epochs:,.2f} epochs'
+    if (sample := env.sample) is None:
+        return
+    yield f"From {sample.task}:"
+    for number, span in enumerate(sample.spans[:_SHOWN_SPANS]):
+        kind = "Trained on" if span.trained else "Then shown" if number else "Prompt"
+        yield f"  {kind} ({span.tokens:,} tokens):"
+        yield _quoted(excerpt(span.text, _SHOWN_CHARACTERS))
+    if hidden := sample.spans[_SHOWN_SPANS:]:
+        yield f"  {sum(span.tokens for span in hidden):,} more tokens follow; --json has them."
+    yield from _outcome(sample)
+
+
+def _outcome(sample: Sample) -> Iterator[str]:
+    if sample.error:
+        yield from ("  The episode failed:", _quoted(sample.error))
+    elif sample.loss is not None:
+        yield f"  Loss: {sample.loss:.3f}"
+    else:
+        reward = "none" if sample.reward is None else f"{sample.reward:g}"
+        cut = ", cut by rollout.max_new_tokens or the context" if sample.status == "token_limit" else ""
+        yield f"  Reward: {reward} ({sample.status}{cut})"
+        yield from (f"    {name}: {value:g}" for name, value in sample.metrics.items())
+
+
+def _quoted(text: str) -> str:
+    return "\n".join(f"    | {line}" for line in text.split("\n"))

@@ -1,0 +1,40 @@
+"""`temper init`."""
+
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from temper.cli.options import Json
+from temper.cli.output import print_result
+
+
+def init(
+    data: Annotated[
+        Path | None, Argument(help="A file, a pattern, a hub dataset or a folder of tasks. By default, the file here.")
+    ] = None,
+    out: Annotated[Path, Option(help="The folder to write in.")] = Path(),
+    model: Annotated[str | None, Option(help="A hub name or a folder. By default SmolLM2-135M-Instruct.")] = None,
+    algorithm: Annotated[str | None, Option(help="sao, grpo, ppo or sft. By default the rows decide.")] = None,
+    prompt_column: Annotated[str | None, Option(help="By default the rows decide.")] = None,
+    answer_column: Annotated[str | None, Option(help="By default the rows decide.")] = None,
+    recipe: Annotated[str | None, Option(help="Copy this recipe of --list instead.")] = None,
+    list_recipes: Annotated[bool, Option("--list", help="List the recipes that come with Temper.")] = False,
+    json: Json = False,
+) -> None:
+    """Write a commented recipe and reward for your data. Nothing is overwritten."""
+    from temper.run.starter.project import shipped_recipes, start_project  # Not through the API, which imports torch.
+
+    if list_recipes:
+        recipes = shipped_recipes()
+        width = max(map(len, recipes))
+        lines = [f"{name:<{width}}  {description}" for name, description in recipes.items()]
+        print_result({"recipes": recipes}, "\n".join([*lines, "\n`temper init --recipe NAME` copies one."]), json)
+        return
+    project = start_project(data, out, recipe, model, algorithm, prompt_column, answer_column)
+    notes = ["".join(one if one.isprintable() else "?" for one in note) + "." for note in project.notes]
+    wrote = f"Wrote {' and '.join(map(str, project.files))}. Next:"
+    next_step = f"  temper train {shlex.quote(str(project.recipe))} --dry-run"
+    print_result(asdict(project), "\n".join([*notes, wrote, next_step]), json)

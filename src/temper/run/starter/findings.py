@@ -1,0 +1,191 @@
+"""What the first rows of a data file say about how to train on it."""
+
+import re
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from temper.envs.columns import find, listed_columns, prompt_in, require, usual_prompt_column, written_columns
+from temper.envs.harbor.task import find_tasks
+from temper.envs.rewards.styles import ANSWER_COLUMNS
+from temper.envs.rows.checked import DataFile
+from temper.envs.rows.hub_name import DATA_SUFFIXES, HubName
+from temper.envs.rows.patterns import files_of
+from temper.envs.rows.protocol import BadRow, Row
+from temper.errors import InputError
+from temper.run.stored import is_stored_episode
+from temper.run.text import is_text
+
+SAMPLED_ROWS = 1000
+_PROMPTS = ("question", "problem", "instruction", "query", "input", "text", "sentence", "task")
+_COMPLETIONS = ("completion", "response", "output")
+_ANSWERS = (*ANSWER_COLUMNS, *_COMPLETIONS, "target", "expected", "gold", "answers", "category", "class")
+_IDENTIFIER = re.compile(r"(.*[ _])?(id|index|idx|uuid)")
+_NUMBER = re.compile(r"-?(0|[1-9][\d,]*)(\.\d+)?")
+_HELD_OUT_WORDS = ("test", "eval", "validation", "valid", "val", "dev")
+_MAX_LABELS = 30
+_SHORT_WORDS = 12
+
+
+class Answers(StrEnum):
+    NONE = "none"
+    LABELS = "labels"
+    MATH = "math"
+    SHORT = "short"
+    LONG = "long"
+
+
+@dataclass
+class Findings:
+    env: dict[str, Any]
+    """Keys of the `[[env]]` table."""
+    supervised: bool = False
+    answers: Answers | None = None
+    """None where no reward is needed."""
+    answer_column: str | None = None
+    labels: Sequence[str] = ()
+    longest_answer: int = 0
+    """In words."""
+    notes: list[str] = field(default_factory=list)
+
+
+def data_in(folder: Path) -> Path:
+    """The folder's one data file, or the one for training."""
+    files = sorted(
+        path for path in folder.glob("[!.]*") if path.name.lower().removesuffix(".gz").endswith(DATA_SUFFIXES)
+    )
+    chosen = files if len(files) == 1 else [path for path in files if "train" in path.name.lower()]
+    if len(chosen) != 1:
+        found = f" Here are {', '.join(path.name for path in files[:10])}." if files else ""
+        raise InputError(
+            f"name your data, as in `temper init train.csv`, or take a recipe of `temper init --list`.{found}"
+        )
+    return chosen[0]
+
+
+def examine(data: Path, prompt_column: str | None, answer_column: str | None, supervised: bool | None) -> Findings:
+    """`supervised` is None to go by the rows. Raises InputError."""
+    if data.is_dir() and (any(data.glob("*/task.toml")) or (data / "task.toml").exists()):
+        if supervised:
+            raise InputError(f"{data} holds terminal tasks, and sft needs rows")
+        return Findings({"tasks": data}, notes=[f"{len(find_tasks(data)):,} terminal tasks, scored by their verifiers"])
+    if is_text(data):
+        files_of(data)
+        return _only_for_sft(data, supervised, "plain text")
+    with closing((file := DataFile(data)).rows):
+        file.check(dict, limit=1)
+        count, rows = len(file.rows), []
+        for index in range(min(count, SAMPLED_ROWS)):
+            with suppress(BadRow):  # A dry run names it.
+                rows.append(file.rows.read(index))
+    try:
+        findings = _from_rows(data, rows, prompt_column, answer_column, supervised)
+    except BadRow as error:
+        raise InputError(f"{data}: {error}") from None
+    findings.notes.insert(0, f"{count:,} rows, with the columns {listed_columns(rows[0])}")
+    return findings
+
+
+def _only_for_sft(data: Path, supervised: bool | None, what: str) -> Findings:
+    if supervised is False:
+        raise InputError(f"{data} holds {what}, which only sft trains on; --prompt-column names a prompt for RL")
+    return Findings({"data": data} | _held_out(data), True, notes=[f"It holds {what}, so the recipe is for SFT"])
+
+
+def _from_rows(
+    data: Path, rows: list[Row], prompt: str | None, answer: str | None, supervised: bool | None
+) -> Findings:
+    if not prompt and (what := _whole_examples(rows[0])):
+        return _only_for_sft(data, supervised, what)
+    prompts = prompt or _prompt_columns(rows)
+    first, used = prompt_in(rows[0], prompts), [prompts] if isinstance(prompts, str) else list(prompts)
+    answer = answer or _answer_column(rows[0], [name.lower() for name in used])
+    if answer:
+        require(rows[0], answer, "for the answer")
+    values = [value for row in rows if answer and (value := find(row, answer)) not in (None, "", [])]
+    texts = [_text(one) for value in values for one in (value if isinstance(value, list) else [value])]
+    kind = _kind(texts)
+    if supervised is None:
+        supervised = bool(answer) and (kind is Answers.LONG or answer == "completion")
+    if supervised and not answer:
+        raise BadRow(f"sft needs --answer-column for the completion; the columns are {listed_columns(rows[0])}")
+    env: dict[str, Any] = {"data": data} | _held_out(data) | {"prompt_column": prompts}
+    env |= {"chat": True} if isinstance(first, str) else {}
+    notes = [f"The prompt is {' and '.join(map(_quoted, used))}"]
+    if supervised:
+        notes.append(f"The model will imitate {_quoted(answer)}, by SFT; --algorithm sao rewards it instead")
+        return Findings(env | {"answer_column": answer}, True, notes=notes)
+    notes.append(f"The answer is {_quoted(answer)}" if texts else "No column holds answers, so write your own reward")
+    labels = sorted({text.strip() for text in texts}) if kind is Answers.LABELS else ()
+    longest = max((len(text.split()) for text in texts), default=0)
+    return Findings(env, False, kind, answer if texts else None, labels, longest, notes)
+
+
+def _whole_examples(first: Row) -> str | None:
+    if is_stored_episode(first):
+        return "a run's episodes"
+    for column in ("messages", "conversations"):
+        if isinstance(messages := first.get(column), list) and messages and isinstance(last := messages[-1], dict):
+            return "whole conversations" if last.get("role", last.get("from")) in ("assistant", "gpt") else None
+    has_more = any(find(first, name) is not None for name in (*_ANSWERS, "prompt", *_PROMPTS) if name != "text")
+    return "text" if isinstance(first.get("text"), str) and not has_more and len(written_columns(first)) != 2 else None
+
+
+def _prompt_columns(rows: list[Row]) -> str | tuple[str, ...]:
+    first = rows[0]
+    for name in (usual_prompt_column(first), "messages", *_PROMPTS):
+        if name in first:
+            extra = "input" if name == "instruction" else "context"
+            if isinstance(first[name], str) and extra in first and any(row.get(extra) for row in rows):
+                return (name, extra) if name == "instruction" else (extra, name)
+            return name
+    columns = [name for name in written_columns(first) if isinstance(first[name], str) and name.lower() not in _ANSWERS]
+    if not columns:
+        raise BadRow(f"no column holds text for a prompt; the columns are {listed_columns(first)}")
+    return max(columns, key=lambda name: sum(len(str(row.get(name) or "")) for row in rows))
+
+
+def _answer_column(first: Row, prompts: list[str]) -> str | None:
+    usual = [name for name in _ANSWERS if name not in prompts and find(first, name) is not None]
+    others = [name for name in written_columns(first) if name.lower() not in prompts]
+    others = [name for name in others if not _IDENTIFIER.fullmatch(name.lower()) and not isinstance(first[name], dict)]
+    alike = [name for name in others if re.search("answer|label|solution|correct|expected", name.lower())]
+    return next(iter(usual or alike or (others if len(others) == 1 else [])), None)
+
+
+def _kind(answers: list[str]) -> Answers:
+    if not answers:
+        return Answers.NONE
+    distinct = {answer.strip().casefold() for answer in answers}
+    is_few = 1 < len(distinct) <= min(_MAX_LABELS, len(answers) // 3)
+    is_math = [_NUMBER.fullmatch(one.strip()) or re.search(r"####\s*[-\d]|\\[a-z]{2,}\{", one) for one in answers]
+    has_codes = any(re.fullmatch(r"0\d+", answer) for answer in distinct)  # "007" is not the number 7.
+    if sum(map(bool, is_math)) >= 0.6 * len(answers) and not has_codes and not (is_few and len(distinct) <= 5):
+        return Answers.MATH
+    if median(len(answer.split()) for answer in answers) > _SHORT_WORDS:
+        return Answers.LONG
+    return Answers.LABELS if is_few else Answers.SHORT
+
+
+def _held_out(data: Path) -> dict[str, Path]:
+    """A file beside it that is named alike."""
+    if HubName.of(data):
+        return {}
+    names = [re.sub("train(ing)?", word, data.name) for word in _HELD_OUT_WORDS if "train" in data.name]
+    for other in map(data.with_name, names):
+        with suppress(InputError):
+            files_of(other)
+            return {"eval_data": other}
+    return {}
+
+
+def _text(answer: Any) -> str:
+    return str(answer.get("content") or "") if isinstance(answer, dict) and "role" in answer else str(answer)
+
+
+def _quoted(column: str | None) -> str:
+    return f'"{column}"'
