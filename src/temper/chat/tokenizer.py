@@ -104,6 +104,9 @@ class Tokenizer:
         shown = [token for token in ids if token not in self.controls.hidden]
         return str(self._backend.decode(shown, skip_special_tokens=False))
 
+    def has_text(self, token: int) -> bool:
+        return token not in self.controls.hidden and self._backend.id_to_token(token) is not None
+
     def stop_when(self, strings: Iterable[str]) -> Callable[[Sequence[int]], bool]:
         """A test, to be called after each token, of whether the output has just come to contain one of `strings`."""
         wanted = (strings,) if isinstance(strings, str) else tuple(strings)
@@ -122,8 +125,7 @@ class Tokenizer:
 
     def _decode_end(self, ids: Sequence[int], count: int) -> str:
         """The last `count` tokens that have text, and up to 3 more so as to start at a whole character."""
-        shown = (t for t in reversed(ids) if t not in self.controls.hidden and self._backend.id_to_token(t) is not None)
-        last = list(islice(shown, count + 3))[::-1]
+        last = list(islice(filter(self.has_text, reversed(ids)), count + 3))[::-1]
         for length in range(count, count + 4):
             text = self.decode(last[-length:])
             if not text.startswith(_REPLACEMENT):

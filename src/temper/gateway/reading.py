@@ -86,6 +86,7 @@ class _Reasoning:
     def __init__(self, prefill: str | None) -> None:
         self.is_open = reasoning.is_open(prefill or "")
         self._head = None if prefill is None or self.is_open else ""  # Held until it shows whether a block opens.
+        self._blanks: list[str] = []
         self._end, self._thought = Until(reasoning.CLOSE), Stripper("\n")
         self._answer = Stripper("\n", left=False, right=False)
 
@@ -93,11 +94,12 @@ class _Reasoning:
         if self._head is not None:
             text = self._head + text
             head, tags = text.lstrip(), (reasoning.OPEN, reasoning.CLOSE)
+            self._blanks.append(text.removesuffix(head))
             self.is_open = head.startswith(tags)
             if not (self.is_open or last) and any(tag.startswith(head) for tag in tags):
-                self._head = text
+                self._head = head
                 return "", ""
-            self._head, text = None, head.removeprefix(reasoning.OPEN) if self.is_open else text
+            self._head, text = None, head.removeprefix(reasoning.OPEN) if self.is_open else "".join(self._blanks) + head
         thought = ""
         if self.is_open:
             thought, text = self._thought.feed(self._end.feed(text) + (self._end.flush() if last else "")), ""
@@ -116,7 +118,11 @@ class _Calls:
         self._lead = "<call" if self._format is PLAIN else "{" if self._format is LLAMA else "<tool_call>"
         self._text = Stripper(left=layout.prefill is not None)
         self._start = Until(self._lead)
-        self._call = ""
+        self._call: list[str] = []
+        self._tail = ""
+        """The call's last characters, where a closer may have begun."""
+        self._tries = MAX_CALLS
+        """Each reads the whole call. Without any, it waits for the reply's end."""
 
     def feed(self, text: str, last: bool) -> Iterator[Piece]:
         while text and self.room:
@@ -128,29 +134,35 @@ class _Calls:
                 if not self._start.found:
                     break
                 text, self._start = self._lead + self._start.held, Until(self._lead)
-            self._call += text
-            text = yield from self._try_call(len(text))
+            self._call.append(text)
+            text = yield from self._try_call(text)
         if last and self.room:
-            parsed = self._format.parse(self._call, self._schemas)
+            parsed = self._format.parse("".join(self._call), self._schemas)
             yield Text(self._text.feed(parsed.content + self._start.flush()))
             yield from map(self._numbered, parsed.calls[: self.room])
 
-    def _try_call(self, new: int) -> Generator[Piece, None, str]:
+    def _try_call(self, new: str) -> Generator[Piece, None, str]:
         """Returns the text after what it settled. A call that does not read may yet do so, and stays held."""
-        text, closer = self._call, self._format.closer
-        if not (opening := self._format.opener.match(text)):
-            if self._format is LLAMA or text == self._lead:
+        if self._format is LLAMA:  # It has no closer.
+            return ""
+        closer, recent = self._format.closer, self._tail + new
+        may_end, self._tail = closer in recent and self._tries > 0, recent[1 - len(closer) :]
+        if not may_end and len(self._call) > 2:  # Two pieces show whether it is a call.
+            return ""
+        if not (opening := self._format.opener.match(text := "".join(self._call))):
+            if text == self._lead:
                 return ""
-            self._call = ""
+            self._call, self._tail = [], ""
             yield Text(self._text.feed(self._lead))
             return text.removeprefix(self._lead)
-        if not closer or closer not in text[-new - len(closer) :]:
+        if not may_end:
             return ""
         try:
             call, end = self._format.read_call(text, opening.end(), self._schemas)
         except ValueError:
+            self._tries -= 1
             return ""
-        self._call = ""
+        self._call, self._tail = [], ""
         yield self._numbered(call)
         return text[end:]
 

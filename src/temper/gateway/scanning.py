@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from temper.chat.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
+_MOST_HELD, _ENOUGH_HELD = 32, 8
+"""Tokens. A character has at most 4 bytes."""
 
 
 class Decoder:
@@ -12,11 +14,13 @@ class Decoder:
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         """Some tokenizers drop the space at the head of a text, so they need to see what came `before`."""
-        self._decode = tokenizer.decode
+        self._decode, self._has_text = tokenizer.decode, tokenizer.has_text
         self._window = [] if _REPLACEMENT in self._decode(before) else list(before)
         self._boundary, self._sent = len(self._window), len(self._decode(self._window))
 
     def feed(self, token: int) -> str:
+        if not self._has_text(token):
+            return ""
         self._window.append(token)
         text = self._decode(self._window)
         new = text.rstrip(_REPLACEMENT)[self._sent :]
@@ -24,6 +28,11 @@ class Decoder:
         if new and self._sent == len(text):
             del self._window[: self._boundary]
             self._boundary, self._sent = len(self._window), len(self._decode(self._window))
+        elif len(self._window) > _MOST_HELD and self._sent < len(text):
+            # Bytes that never end in a whole character. Only the last one may yet become another.
+            new += text[self._sent : -1]
+            del self._window[:-_ENOUGH_HELD]
+            self._boundary, self._sent = 0, len(self._decode(self._window)) - 1
         return new
 
     def flush(self) -> str:
@@ -65,13 +74,15 @@ class Stripper:
     """`str.strip` of all that it is fed."""
 
     def __init__(self, characters: str | None = None, *, left: bool = True, right: bool = True) -> None:
-        self._characters, self._left, self._right, self._held = characters, left, right, ""
+        self._characters, self._left, self._right = characters, left, right
+        self._held: list[str] = []
 
     def feed(self, text: str) -> str:
         if self._left:
             text = text.lstrip(self._characters)
             self._left = not text
-        text = self._held + text
-        shown = text.rstrip(self._characters) if self._right else text
-        self._held = text[len(shown) :]
-        return shown
+        if not (shown := text.rstrip(self._characters) if self._right else text):
+            self._held.append(text)
+            return ""
+        held, self._held = self._held, [text[len(shown) :]]
+        return "".join(held) + shown

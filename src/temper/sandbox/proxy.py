@@ -148,9 +148,11 @@ class Proxy(_Exit):
 def _parse_request(head: bytes) -> tuple[str, int, bytes]:
     """The host, the port and the request to pass on, which is empty for a tunnel."""
     first, *headers = head.decode("latin-1").split("\r\n")[:-2]
+    if any("\r" in line or "\n" in line for line in (first, *headers)):  # A server might see a second request.
+        raise ValueError(first)
     method, target, version = first.split(" ")
     url = urlsplit(f"//{target}" if method == "CONNECT" else target)
-    if not url.hostname or (method != "CONNECT" and url.scheme != "http"):
+    if not method.replace("-", "").isalpha() or not url.hostname or (method != "CONNECT" and url.scheme != "http"):
         raise ValueError(target)
     if method == "CONNECT":
         return url.hostname, url.port or 443, b""

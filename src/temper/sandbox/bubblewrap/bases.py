@@ -89,7 +89,7 @@ class Base:
             repository = ""
         if repository not in ("debian", "ubuntu", "python") or re.search(r"alpine|windows|^2\b", tag):
             raise BuildError(f"FROM {name}: only Debian, Ubuntu and Python 3 images run without Docker or Podman")
-        version = re.match(r"3\.(\d+)", tag)
+        version = re.match(r"3\.(\d{1,3})", tag)
         old = int(version[1]) <= 11 if version else bool(_OLD_TAGS.search(tag))
         compilers = repository == "python" and "slim" not in tag
         return cls(name, repository, "bookworm" if old else "trixie", workdir, compilers)

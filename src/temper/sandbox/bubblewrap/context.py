@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from temper.sandbox.bubblewrap.dockerfile import Instruction, expand
+from temper.sandbox.bubblewrap.ignore import Ignored
 from temper.sandbox.files import File, FileError, digest, read_tree, unpack
 
 
@@ -31,21 +32,21 @@ class Context:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder.resolve() if folder else None
         ignore = folder / ".dockerignore" if folder else None
-        lines = ignore.read_text("utf-8-sig", "replace").splitlines() if ignore and ignore.is_file() else []
-        self._rules = [_ignore_rule(line.strip()) for line in lines if line.strip() and not line.startswith("#")]
+        self._ignore = Ignored(ignore.read_text("utf-8-sig", "replace") if ignore and ignore.is_file() else "")
 
     def copy(self, instruction: Instruction, variables: Mapping[str, str], workdir: str) -> Copy:
         words = instruction.words(variables)
         if len(words) < 2:
             raise instruction.refuse("it needs a source and a destination")
-        target = posixpath.normpath(posixpath.join(workdir, words[-1]))
+        target = instruction.path(workdir, words[-1])
         loose = {
             doc.name: File((expand(doc.body, variables, quoted=True) if doc.expands else doc.body).encode())
             for doc in instruction.heredocs
         }
         files: dict[str, File] = {}
         try:
-            for source in (path for word in words[:-1] if word[:2] != "<<" for path in self._find(word)):
+            patterns = dict.fromkeys(word for word in reversed(words[:-1]) if word[:2] != "<<")
+            for source in (path for word in reversed(patterns) for path in self._find(instruction, word)):
                 if source.is_dir():
                     files |= {target: File(mode=0o755, kind="folder")} if target != "/" else {}
                     files |= read_tree(source.resolve(), target, self._ignored)
@@ -55,15 +56,17 @@ class Context:
                     loose |= read_tree(source.resolve(), source.name)
         except FileError as error:
             raise instruction.refuse(str(error)) from error
+        except OSError as error:
+            raise instruction.refuse(f"a source cannot be read: {error.strerror}") from error
         into_folder = words[-1].rpartition("/")[2] in ("", ".", "..") or len(loose) != 1 or bool(files)
         files |= {posixpath.join(target, name) if into_folder else target: file for name, file in loose.items()}
         return Copy(_with_mode(files, instruction), None if into_folder else next(iter(loose)))
 
-    def _find(self, pattern: str) -> list[Path]:
+    def _find(self, instruction: Instruction, pattern: str) -> list[Path]:
         if re.match(r"\w+://|git@", pattern):
             raise FileError("a download needs RUN, or Docker or Podman")
-        folder, relative = self._folder, posixpath.normpath("/" + pattern.lstrip("/"))[1:]
-        found = [] if folder is None else sorted(folder.glob(relative.replace("**", "*"))) if relative else [folder]
+        folder, relative = self._folder, re.sub(r"\*+", "*", instruction.path("/", pattern.lstrip("/"))[1:])
+        found = [] if folder is None else sorted(folder.glob(relative)) if relative else [folder]
         found = [path for path in found if path.exists() and (path.is_dir() or not self._ignored(path))]
         if not found and not re.search(r"[*?\[]", pattern):
             raise FileError(f"{pattern} is not in the build context")
@@ -73,17 +76,7 @@ class Context:
 
     def _ignored(self, path: Path) -> bool:
         assert self._folder
-        relative = str(path.relative_to(self._folder))
-        return next((ignores for rule, ignores in reversed(self._rules) if rule.fullmatch(relative)), False)
-
-
-def _ignore_rule(line: str) -> tuple[re.Pattern[str], bool]:
-    """A line of .dockerignore, and whether it ignores what it matches. A rule for a folder covers its contents."""
-    wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    pattern = posixpath.normpath(line.removeprefix("!").strip()).lstrip("/")
-    pieces = re.findall(r"\*\*/?|\[\^?\w[\w-]*\]|.", pattern)
-    regex = "".join(wildcards.get(piece) or (piece if len(piece) > 2 else re.escape(piece)) for piece in pieces)
-    return re.compile(regex + "(/.*)?", re.DOTALL), not line.startswith("!")
+        return str(path.relative_to(self._folder)) in self._ignore
 
 
 def _archive(source: Path, target: str) -> dict[str, File]:

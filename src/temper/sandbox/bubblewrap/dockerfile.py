@@ -1,6 +1,7 @@
 """Dockerfile syntax: instructions, continuation lines, here-documents, quotes and variables."""
 
 import json
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,12 +9,16 @@ from dataclasses import dataclass
 from temper.sandbox.protocol import BuildError
 
 MAX_BYTES = 1 << 20
+MAX_INSTRUCTIONS = 10_000
+MAX_PATH_DEPTH = 128
 
-_CONTINUED = re.compile(r"\\[ \t]*$")
+_UNUSABLE = re.compile("[\0\ud800-\udfff]")
+_FLAG = re.compile(r"--([\w-]+)(?:=(\S*))?\s+")
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
-_HEREDOC = re.compile(rf"""(?<![^\s\d])<<(?P<dash>-?)(?P<quote>["']?)(?P<name>[A-Za-z_][\w.-]*)(?P=quote)|{_QUOTED}""")
+_OPENER = r"""(?<![^\s\d])<<(?P<dash>-?)(?P<quote>["']?)(?P<name>[A-Za-z_][\w.-]*)(?P=quote)"""
+_HEREDOC = re.compile(rf"{_OPENER}|{_QUOTED}|\\.", re.DOTALL)
 _VARIABLE = r"\$(?P<bare>[A-Za-z_]\w*)|\$\{(?P<name>\w+)(?:(?P<test>:?[-+])(?P<word>(?:\$\{[^{}]*\}|[^{}])*))?\}"
-_WORD = re.compile(rf"""(?:{_QUOTED}|\$\{{[^}}]*\}}|\\.|[^\s'"])+""", re.DOTALL)
+_WORD = re.compile(rf"""(?:{_QUOTED}|\$\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}|\\.|[^\s'"])+""", re.DOTALL)
 _UNQUOTED_PIECE = re.compile(rf"(?P<quoted>{_QUOTED})|\\(?P<escaped>.)|{_VARIABLE}", re.DOTALL)
 _QUOTED_PIECE = re.compile(rf"""\\(?P<escaped>["$\\])|{_VARIABLE}""")
 
@@ -46,7 +51,19 @@ class Instruction:
             words = json.loads(self.text)
         except (ValueError, RecursionError):
             return None
-        return words if isinstance(words, list) and all(isinstance(word, str) for word in words) else None
+        if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+            return None
+        if any(map(_UNUSABLE.search, words)):
+            raise self.refuse("an argument holds a NUL or half a character")
+        return words
+
+    def path(self, folder: str, path: str) -> str:
+        """The two joined, if a file system could hold that."""
+        whole = posixpath.normpath(posixpath.join(folder, path))
+        names = whole.encode().split(b"/")
+        if len(names) > MAX_PATH_DEPTH or max(map(len, names)) > 255 or len(whole) > 2048:
+            raise self.refuse("a path is too long")
+        return whole
 
     def words(self, variables: Mapping[str, str]) -> list[str]:
         if _WORD.sub("", self.text).strip():
@@ -57,10 +74,16 @@ class Instruction:
 def parse(text: str) -> list[Instruction]:
     if len(text) > MAX_BYTES:
         raise BuildError(f"the Dockerfile is larger than {MAX_BYTES >> 20} MiB")
-    if re.match(r"(#.*\n)*?#\s*escape\s*=\s*`", text):
+    if unusable := _UNUSABLE.search(text := text.removeprefix("\ufeff")):
+        line = text.count("\n", 0, unusable.start()) + 1
+        raise BuildError(f"Dockerfile line {line} is not text in UTF-8")
+    if re.match(r"(#.*\n)*?#[ \t]*escape[ \t]*=[ \t]*`", text):
         raise BuildError("the Dockerfile changes the escape character, which needs Docker or Podman")
-    lines = enumerate(re.split(r"\r?\n", text.removeprefix("\ufeff")), 1)
-    return [_instruction(number, line, lines) for number, line in lines if not _is_blank(line)]
+    lines = enumerate(re.split(r"\r?\n", text), 1)
+    instructions = [_instruction(number, line, lines) for number, line in lines if not _is_blank(line)]
+    if len(instructions) > MAX_INSTRUCTIONS:
+        raise BuildError(f"the Dockerfile has more than {MAX_INSTRUCTIONS:,} instructions")
+    return instructions
 
 
 def _is_blank(line: str) -> bool:
@@ -68,12 +91,15 @@ def _is_blank(line: str) -> bool:
 
 
 def _instruction(number: int, text: str, lines: Iterator[tuple[int, str]]) -> Instruction:
-    while _CONTINUED.search(text):
-        text = _CONTINUED.sub("", text) + next((line for _, line in lines if not _is_blank(line)), "")
-    name, text = [*text.strip().split(None, 1), "", ""][:2]
-    flags = {}
-    while flag := re.match(r"--([\w-]+)(?:=(\S*))?\s+", text):
-        flags[flag[1]], text = flag[2] or "", text[flag.end() :]
+    parts = []
+    while (trimmed := text.rstrip(" \t")).endswith("\\"):
+        parts.append(trimmed[:-1])
+        text = next((line for _, line in lines if not _is_blank(line)), "")
+    name, text = [*"".join([*parts, text]).strip().split(None, 1), "", ""][:2]
+    flags, start = {}, 0
+    while flag := _FLAG.match(text, start):
+        flags[flag[1]], start = flag[2] or "", flag.end()
+    text = text[start:]
     openers = _HEREDOC.finditer(text) if name.upper() in ("RUN", "COPY", "ADD") else ()
     heredocs = tuple(_heredoc(number, opener, lines) for opener in openers if opener["name"])
     return Instruction(number, name.upper(), flags, text, heredocs)

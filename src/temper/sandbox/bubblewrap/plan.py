@@ -1,6 +1,5 @@
 """What a Dockerfile asks for, as a base and a list of actions."""
 
-import posixpath
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,9 @@ from temper.sandbox.protocol import BuildError, ImageSpec
 _IGNORED = {"CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "ONBUILD", "STOPSIGNAL", "VOLUME"}
 _HARMLESS_FLAGS = {"chmod", "chown", "link", "network", "platform"}
 _NEEDS_ENGINE = "needs Docker or Podman"
+_VARIABLE_NAME = re.compile(r"\$\{?(\w+)")
+MAX_EXPANDED = 4 << 20
+"""In characters. Forty lines of `ENV a=$a$a` would fill any memory."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Plan:
         self._context = Context(spec.context)
         self._args: dict[str, str] = {}
         self._shell = ["/bin/sh", "-c"]
+        self._expanded = 0
         instructions = iter(dockerfile.parse(spec.dockerfile))
         self._global_args: dict[str, str] = {}
         self.base = self._read_from(instructions)
@@ -52,6 +55,7 @@ class Plan:
 
     def _read_from(self, instructions: Iterator[Instruction]) -> bases.Base:
         for instruction in instructions:
+            self._count(instruction)
             if instruction.name == "FROM" and (words := instruction.words(self._args)):
                 return bases.Base.parse(words[0])
             if instruction.name != "ARG":
@@ -59,9 +63,22 @@ class Plan:
             self._arg(instruction)
         raise BuildError("the Dockerfile has no FROM")
 
+    def _count(self, instruction: Instruction) -> None:
+        """What reading it will add, before it does."""
+        variables = self._variables
+        if instruction.name == "RUN":
+            self._expanded += sum(map(len, self._shell))
+        else:
+            texts = [*(instruction.exec_form() or [instruction.text]), *(doc.body for doc in instruction.heredocs)]
+            self._expanded += sum(len(variables.get(name, "")) for name in _VARIABLE_NAME.findall(" ".join(texts)))
+        self._expanded += len(variables)
+        if self._expanded > MAX_EXPANDED:
+            raise instruction.refuse(f"the variables expand to more than {MAX_EXPANDED >> 20} MiB")
+
     def _read(self, instruction: Instruction) -> None:
         if instruction.name in _IGNORED:
             return
+        self._count(instruction)
         if instruction.name == "FROM" or "from" in instruction.flags:
             raise instruction.refuse(f"a multi-stage build {_NEEDS_ENGINE}")
         for flag, value in instruction.flags.items():
@@ -101,7 +118,7 @@ class Plan:
 
     def _workdir(self, instruction: Instruction) -> None:
         path = dockerfile.expand(instruction.text, self._variables)
-        self.workdir = posixpath.normpath(posixpath.join(self.workdir, path))
+        self.workdir = instruction.path(self.workdir, path)
         self.actions.append(Folder(self.workdir))
 
     def _user(self, instruction: Instruction) -> None:
@@ -127,7 +144,7 @@ class Plan:
         else:
             script += "".join(f"\n{doc.body}{doc.name}" for doc in docs)
         if self.base.family == "ubuntu":
-            script = re.sub(r"\bapt(-get)?\s[^;&|\n]*\binstall\b[^;&|\n]*", self._rename_packages, script)
+            script = re.sub(r"\bapt(-get)?\s[^;&|\n]*", self._rename_packages, script)
         shebang = re.match(r"#!(.+)", script)
         argv = instruction.exec_form() or [*self._shell, script]
         command = f"{shebang[1]} <(printf %s {shlex.quote(script)})" if shebang else shlex.join(argv)
@@ -136,6 +153,8 @@ class Plan:
 
     def _rename_packages(self, install: re.Match[str]) -> str:
         renamed = install[0]
+        if not re.search(r"\binstall\b", renamed):
+            return renamed
         for ubuntu, debian in bases.UBUNTU_PACKAGES.items():
             renamed = re.sub(rf"(?<!\S){ubuntu}(?!\S)", debian, renamed)
         pairs = zip(install[0].split(), renamed.split(), strict=True)
