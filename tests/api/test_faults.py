@@ -12,7 +12,7 @@ from temper import api
 from temper.run.checkpoints import Checkpoints
 from temper.run.folder import RunFolder
 from tests.support.projects import read_jsonl
-from tests.support.runs import BUILTIN_REWARD, Stop, StopAt, assert_same_run, weights
+from tests.support.runs import Stop, StopAt, assert_same_run, weights
 
 SETTINGS = (
     "checkpoint_every=1",
@@ -30,7 +30,6 @@ def score(completions, trainer_state, **kwargs):
 @pytest.fixture
 def straight(project, tmp_path_factory, cache={}):  # noqa: B006
     """The folder of the same run with no fault."""
-    project.use_env(BUILTIN_REWARD)
     if not cache:
         project.train(*SETTINGS, out=cache.setdefault("out", tmp_path_factory.mktemp("straight")))
     return cache["out"]

@@ -11,7 +11,7 @@ from temper.cli.main import app
 from tests.api.test_algorithms import RLOO
 from tests.api.test_stages import RECIPE as STAGES
 from tests.support.projects import WORDS, save_word_model, write_jsonl
-from tests.support.runs import BUILTIN_REWARD, Stop, StopAt, weights
+from tests.support.runs import Stop, StopAt, weights
 
 FLAKY_REWARD = """
 def score(completions, **kwargs):
@@ -28,12 +28,6 @@ async def score(completions, id, **kwargs):
             await asyncio.sleep(0.005)
     return [float("a" in one.split()) for one in completions]
 """
-
-
-@pytest.fixture
-def quick(project):
-    project.use_env(BUILTIN_REWARD)
-    return project
 
 
 def assert_replays(project, *overrides):
@@ -56,17 +50,17 @@ def assert_replays(project, *overrides):
         "env.chat=true rollout.effort.low.length_cost=0.1 rollout.effort.high.length_cost=0.01",
     ],
 )
-def test_an_asynchronous_run_replays_to_the_same_bits(quick, settings):
-    rows = quick.train("max_lag=2", "steps=6", *settings.split())
+def test_an_asynchronous_run_replays_to_the_same_bits(project, settings):
+    rows = project.train("max_lag=2", "steps=6", *settings.split())
     assert max(row["lag/max"] for row in rows) > 0
-    assert_replays(quick)
+    assert_replays(project)
 
 
-def test_routes_replay(quick):
-    moe = save_word_model(quick.folder / "moe", words=WORDS, family="qwen3_moe")
-    quick.train(f"model={moe}", "max_lag=2", "engine.routing_replay=true", "algorithm.lr=3e-2")
-    assert any(segment["routes"] for row in quick.log("replay") for segment in row.get("segments", ()))
-    assert_replays(quick)
+def test_routes_replay(project):
+    moe = save_word_model(project.folder / "moe", words=WORDS, family="qwen3_moe")
+    project.train(f"model={moe}", "max_lag=2", "engine.routing_replay=true", "algorithm.lr=3e-2")
+    assert any(segment["routes"] for row in project.log("replay") for segment in row.get("segments", ()))
+    assert_replays(project)
 
 
 def test_groups_with_repeats_and_episodes_that_were_left_out_replay(project):
@@ -84,37 +78,37 @@ def test_stale_drops_are_stored_as_left_out(project):
     assert_replays(project)
 
 
-def test_an_algorithm_of_ones_own_runs_only_if_the_command_names_it(quick):
-    quick.write("mine.py", RLOO)
-    quick.train("max_lag=1", "algorithm.name=mine.py:Rloo", "algorithm.group_size=4", "algorithm.options.scale=2")
+def test_an_algorithm_of_ones_own_runs_only_if_the_command_names_it(project):
+    project.write("mine.py", RLOO)
+    project.train("max_lag=1", "algorithm.name=mine.py:Rloo", "algorithm.group_size=4", "algorithm.options.scale=2")
     with pytest.raises(api.InputError, match=r"If you trust it, add algorithm.name=") as refusal:
-        api.replay(quick.out, quick.folder / "again")
-    assert_replays(quick, str(refusal.value).split()[-1])
+        api.replay(project.out, project.folder / "again")
+    assert_replays(project, str(refusal.value).split()[-1])
 
 
-def test_each_stretch_of_a_resumed_run_replays_under_its_own_settings(quick):
+def test_each_stretch_of_a_resumed_run_replays_under_its_own_settings(project):
     common, own = ("max_lag=1", "optimizer.schedule=cosine", "keep_checkpoints=1"), kernels.active_path()
     with pytest.raises(Stop):
-        quick.train(*common, "steps=40", "checkpoint_every=3", listener=StopAt(5))
+        project.train(*common, "steps=40", "checkpoint_every=3", listener=StopAt(5))
     with pytest.raises(Stop):  # No step of this start lasts.
-        quick.train(*common, "steps=9", "trainer.micro_batch_tokens=16", listener=StopAt(4))
+        project.train(*common, "steps=9", "trainer.micro_batch_tokens=16", listener=StopAt(4))
     try:
         kernels.use_path("portable")
-        quick.train(*common, "steps=6", "trainer.micro_batch_tokens=8")
+        project.train(*common, "steps=6", "trainer.micro_batch_tokens=8")
     finally:
         kernels.use_path(own)
-    quick.train(*common, "steps=9")
-    assert [start["step"] for start in json.loads((quick.out / "run.json").read_text())["starts"]] == [0, 3, 6]
+    project.train(*common, "steps=9")
+    assert [start["step"] for start in json.loads((project.out / "run.json").read_text())["starts"]] == [0, 3, 6]
     with pytest.raises(Stop):
-        api.replay(quick.out, quick.folder / "again", listener=StopAt(5))
-    assert_replays(quick)
+        api.replay(project.out, project.folder / "again", listener=StopAt(5))
+    assert_replays(project)
 
 
-def test_pre_training_reads_its_file_only_as_far_as_the_run_did(quick):
-    quick.train("steps=2", out=quick.folder / "earlier")
-    quick.train("max_lag=1", "critic.pretrain_on=earlier", "critic.pretrain_steps=3")
-    quick.train("steps=4", out=quick.folder / "earlier")
-    assert_replays(quick)
+def test_pre_training_reads_its_file_only_as_far_as_the_run_did(project):
+    project.train("steps=2", out=project.folder / "earlier")
+    project.train("max_lag=1", "critic.pretrain_on=earlier", "critic.pretrain_steps=3")
+    project.train("steps=4", out=project.folder / "earlier")
+    assert_replays(project)
 
 
 def test_stages_with_teachers_replay_after_their_folder_has_moved(project):
@@ -131,33 +125,33 @@ def test_stages_with_teachers_replay_after_their_folder_has_moved(project):
 
 
 @pytest.mark.parametrize("start", [0, 2])
-def test_a_replay_to_a_step_gives_its_model_and_a_run_that_goes_on_from_there(quick, start):
-    settings, branch = ("checkpoint_every=2", "keep_checkpoints=3", "rollout.top_k=5"), quick.folder / "branch"
-    quick.train(*settings, "steps=3", out=quick.folder / "short")
-    quick.train(*settings, "steps=6")
-    assert api.replay(quick.out, branch, until=3, start=start).departure is None
-    assert weights(branch) == weights(quick.folder / "short")
-    quick.train(*settings, "steps=6", out=branch)
-    assert (weights(branch), quick.log("episodes", branch)) == (weights(quick.out), quick.log("episodes"))
+def test_a_replay_to_a_step_gives_its_model_and_a_run_that_goes_on_from_there(project, start):
+    settings, branch = ("checkpoint_every=2", "keep_checkpoints=3", "rollout.top_k=5"), project.folder / "branch"
+    project.train(*settings, "steps=3", out=project.folder / "short")
+    project.train(*settings, "steps=6")
+    assert api.replay(project.out, branch, until=3, start=start).departure is None
+    assert weights(branch) == weights(project.folder / "short")
+    project.train(*settings, "steps=6", out=branch)
+    assert (weights(branch), project.log("episodes", branch)) == (weights(project.out), project.log("episodes"))
 
 
-def test_an_asynchronous_run_that_goes_on_from_a_replay_loses_no_prompt(quick):
-    quick.train("max_lag=2", "steps=10")
-    api.replay(quick.out, branch := quick.folder / "branch", until=4)
-    quick.train("max_lag=2", "steps=10", out=branch)
-    assert sorted(episode["task"] for episode in quick.log("episodes", branch)) == list(range(40))
+def test_an_asynchronous_run_that_goes_on_from_a_replay_loses_no_prompt(project):
+    project.train("max_lag=2", "steps=10")
+    api.replay(project.out, branch := project.folder / "branch", until=4)
+    project.train("max_lag=2", "steps=10", out=branch)
+    assert sorted(episode["task"] for episode in project.log("episodes", branch)) == list(range(40))
 
 
-def test_the_command_says_whether_and_where_a_replay_departs(quick):
+def test_the_command_says_whether_and_where_a_replay_departs(project):
     def command(out, *more):
-        return CliRunner().invoke(app, ["replay", str(quick.out), "--out", str(quick.folder / out), *more])
+        return CliRunner().invoke(app, ["replay", str(project.out), "--out", str(project.folder / out), *more])
 
-    quick.train("max_lag=1")
+    project.train("max_lag=1")
     same = command("same")
     assert same.exit_code == 0 and "and so are the weights at step 4" in same.stdout
-    episodes = quick.log("episodes")
+    episodes = project.log("episodes")
     episodes[8]["reward"] += 1e-3
-    write_jsonl(quick.out / "episodes.jsonl", episodes)
+    write_jsonl(project.out / "episodes.jsonl", episodes)
     for _ in ("replays", "finds it complete"):
         other = command("other", "--json")
         departure = json.loads(other.stdout)["departure"]
@@ -168,19 +162,19 @@ def test_the_command_says_whether_and_where_a_replay_departs(quick):
     )
 
 
-def test_what_cannot_be_replayed_is_refused_before_any_step(quick):
-    def refused(message, *overrides, run=quick.out, out=quick.folder / "again", **options):
+def test_what_cannot_be_replayed_is_refused_before_any_step(project):
+    def refused(message, *overrides, run=project.out, out=project.folder / "again", **options):
         with pytest.raises(api.InputError, match=message):
             api.replay(run, out, overrides, **options)
-        assert not (quick.folder / "again/metrics.jsonl").exists()
+        assert not (project.folder / "again/metrics.jsonl").exists()
 
-    quick.train("steps=2")
-    rows = quick.train("store_episodes=false", "keep_checkpoints=2")
+    project.train("steps=2")
+    rows = project.train("store_episodes=false", "keep_checkpoints=2")
     refused("lacks step 3")
     refused("has the steps 1 to 4", until=5)
     refused("has 2, 4", start=1)
-    refused("is not a run's folder", run=quick.folder)
-    refused("which it reads", out=quick.out)
-    refused("holds another run", out=shutil.copytree(quick.out, quick.folder / "copy"))
-    refused("weights are not those", f"model={save_word_model(quick.folder / 'other', seed=1)}", until=2)
-    assert quick.log("metrics") == rows
+    refused("is not a run's folder", run=project.folder)
+    refused("which it reads", out=project.out)
+    refused("holds another run", out=shutil.copytree(project.out, project.folder / "copy"))
+    refused("weights are not those", f"model={save_word_model(project.folder / 'other', seed=1)}", until=2)
+    assert project.log("metrics") == rows

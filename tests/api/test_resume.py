@@ -13,7 +13,7 @@ import pytest
 from temper import api
 from temper.train.learner import Learner
 from tests.support.forks import Forks
-from tests.support.runs import BUILTIN_REWARD, Stop, StopAt, assert_same_run, without_times
+from tests.support.runs import Stop, StopAt, assert_same_run, without_times
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,6 @@ def test_seeds_differ(project):
 
 
 def test_50_kills_lose_no_prompt_repeat_none_and_leave_one_row_for_each_step(forks, project):
-    project.use_env(BUILTIN_REWARD)
     overrides = "checkpoint_every=2", "max_lag=2", "rollout.top_p=0.9", "keep_checkpoints=2"
     kill_at_random_moments(forks, project, overrides, 50)
     epochs = steps_logged(project) // 10 + 2  # Ten steps go through the 40 rows once.
@@ -103,7 +102,6 @@ def test_50_kills_lose_no_prompt_repeat_none_and_leave_one_row_for_each_step(for
 
 
 def test_a_synchronous_run_that_is_killed_is_the_run_that_was_not(forks, project):
-    project.use_env(BUILTIN_REWARD)
     overrides = "checkpoint_every=2", "critic.warmup_steps=2"
     kill_at_random_moments(forks, project, overrides, 5)
     steps = f"steps={steps_logged(project) + 2}"

@@ -44,3 +44,20 @@ def test_rewards_for_one_model_do_not_train_another(tmp_path):
         asyncio.run(inbox.put("0", sampled_at(0)))
     with pytest.raises(InputError, match="another model"):
         opened(tmp_path, "a")
+
+
+def test_rewards_are_kept_for_the_oldest_checkpoint_that_a_run_may_fall_back_to(tmp_path):
+    async def run():
+        with opened(tmp_path, keep_checkpoints=2) as inbox:
+            for name in range(8):
+                await inbox.put(str(name), sampled_at(0))
+            states = []
+            for version in range(4):
+                await inbox.take(version)
+                states += [inbox.state()] if version < 3 else []
+        with opened(tmp_path, keep_checkpoints=2) as inbox:
+            assert inbox.waiting == 4
+            inbox.restore(states[-2])
+            assert [one.task for one in (await inbox.take(2)).episodes] == [5, 6]
+
+    asyncio.run(run())

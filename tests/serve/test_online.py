@@ -124,7 +124,7 @@ def stored(out):
 
 @contextmanager
 def command(model, out):
-    options = ["--port", "0", "--json", "--learn", out, *SMALL, "checkpoint_every=2"]
+    options = ["--port", "0", "--json", "--learn", out, *SMALL, "checkpoint_every=2", "keep_checkpoints=1"]
     with subprocess.Popen([sys.executable, "-m", "temper", "serve", model, *options], stdout=subprocess.PIPE) as server:
         try:
             with httpx.Client(base_url=json.loads(server.stdout.readline())["url"], trust_env=False) as http:
@@ -151,6 +151,8 @@ def test_a_crash_loses_no_reward_and_a_signal_saves(word_model, tmp_path):
     assert [episode["task"] for episode in read_jsonl(tmp_path / "episodes.jsonl")] == list(range(1, 11))
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000005"]
     assert json.loads((tmp_path / "final" / "temper.json").read_text())["step"] == 5
+    replayed = api.replay(tmp_path, tmp_path / "replay")
+    assert (replayed.departure, replayed.same_weights_at) == (None, [5])
 
 
 def test_after_the_last_step_the_model_is_served_on_and_more_steps_go_on(word_model, tmp_path):

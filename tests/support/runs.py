@@ -2,9 +2,6 @@
 
 from temper import api
 
-BUILTIN_REWARD = 'data = "train.jsonl"\nreward = "regex"\nreward_options.pattern = "a"'
-"""It starts no worker process."""
-
 
 class Stop(Exception):
     pass

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from temper.api.loading import StrPath
 from temper.episode import Episode
-from temper.errors import InputError
+from temper.errors import InputError, JobError
 from temper.files import replacing_file
 from temper.models.checkpoint import read_json
 from temper.report.atif import trajectory
@@ -27,13 +27,17 @@ def export(
     def keep(episode: Episode) -> bool:
         return bool(episode.segments) and (min_reward is None or is_successful(episode, min_reward))
 
-    with closing(StoredEpisodes(Path(episodes), keep)) as stored, replacing_file(Path(output)) as file:
+    with closing(StoredEpisodes(Path(episodes), keep)) as stored:
         if Path(output).exists() and Path(output).samefile(stored.file.path):
             raise InputError(f"{output} holds the episodes themselves; give another output")
         run = stored.file.path.with_name("run.json")
         model = read_json(run)["recipe"]["model"] if run.exists() else "unknown"
-        for episode in stored:
-            file.write(json.dumps(trajectory(episode, model) if format == "atif" else _as_row(episode)) + "\n")
+        rows = (trajectory(episode, model) if format == "atif" else _as_row(episode) for episode in stored)
+        try:
+            with replacing_file(Path(output)) as file:
+                file.writelines(json.dumps(row) + "\n" for row in rows)
+        except OSError as error:
+            raise JobError(f"cannot write {output}: {error.strerror}") from None
         return len(stored)
 
 

@@ -24,7 +24,7 @@ from temper.run.identity import identity
 from temper.run.listener import Listener
 from temper.run.loop import Loop
 from temper.run.recipe import Recipe
-from temper.run.recipe_file import load_stages
+from temper.run.recipe_file import RecipeSource, load_stages
 from temper.run.scheduled import ScheduleRecords
 from temper.run.stages import stage_folder
 from temper.train.protocol import TrainerLost
@@ -45,10 +45,10 @@ class TrainResult:
 
 
 def train(
-    recipe: StrPath, out: StrPath, overrides: Sequence[str] = (), *, listener: Listener | None = None
+    recipe: RecipeSource, out: StrPath, overrides: Sequence[str] = (), *, listener: Listener | None = None
 ) -> TrainResult:
     """Run a recipe in the folder `out`, or resume it there."""
-    stages, listener = load_stages(Path(recipe), overrides, Path(out)), listener or Listener()
+    stages, listener = load_stages(recipe, overrides, Path(out)), listener or Listener()
     if "" in stages:
         return run_to_end(_train(stages[""], Path(out), listener))
     return run_to_end(_train_stages(stages, Path(out), listener))

@@ -129,7 +129,10 @@ def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     if paths:
         return {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
     inline = config.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template") or []
-    return {"default": inline} if isinstance(inline, str) else {entry["name"]: entry["template"] for entry in inline}
+    templates = {"default": inline} if isinstance(inline, str) else {one["name"]: one["template"] for one in inline}
+    if paths_like := [name for name in templates if "/" in name or "\0" in name]:  # Each is exported as a file.
+        raise InputError(f"{folder}: a chat template cannot be called {paths_like[0]!r}")
+    return templates
 
 
 def write_templates(templates: dict[str, str], folder: Path) -> None:

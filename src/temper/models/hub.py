@@ -1,9 +1,10 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from temper.errors import InputError
+from temper.errors import InputError, JobError
 
 
 def fetch(model: str, patterns: Sequence[str]) -> Path:
@@ -21,4 +22,16 @@ def fetch(model: str, patterns: Sequence[str]) -> Path:
         return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns)))
     except Exception as error:  # The client raises its own, its transport's and the system's errors, with no base.
         reason = " ".join(str(error).split())[:300]
+        if _has_begun(model, error):
+            told = f"the download of {model} did not finish: {reason.rstrip('.')}"
+            raise JobError(f"{told}. The same command fetches the files that are missing") from None
         raise InputError(f"model {model} is not a folder, and the hub did not provide it: {reason}") from None
+
+
+def _has_begun(model: str, error: Exception) -> bool:
+    """Whether the hub has listed the model's files before, and has not refused now."""
+    from huggingface_hub import constants
+
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    cached = Path(constants.HF_HUB_CACHE, "--".join(["models", *model.split("/")]), "refs")
+    return status not in (401, 403, 404) and os.path.isdir(cached)  # noqa: PTH112 (never raises)
