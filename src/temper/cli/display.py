@@ -1,6 +1,7 @@
 """A run's progress: live on a terminal, and plain lines anywhere else."""
 
 import contextlib
+import shlex
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -56,7 +57,8 @@ def _subject(evaluation: dict[str, Any]) -> str:
 
 def closing_words(result: TrainResult) -> str:
     staged = [f"{name}: {line}" for name, stage in result.stages.items() for line in _before_and_after(stage)]
-    return "\n".join([*(staged or _before_and_after(result)), f"The trained model is in {result.final}"])
+    report = f"For its curves and episodes: temper report {shlex.quote(str(result.final.parent))}"
+    return "\n".join([*(staged or _before_and_after(result)), report, f"The trained model is in {result.final}"])
 
 
 def _before_and_after(result: TrainResult) -> list[str]:
@@ -110,7 +112,7 @@ class Dashboard(PlainLines):
 
     def stepped(self, row: Metrics) -> None:
         self._rows.append(row)
-        self._curve.append(row.get("reward/mean", row.get("opd/kl", row["actor/loss"])))
+        self._curve += [row[key] for key in ("reward/mean", "opd/kl", "actor/loss") if key in row][:1]
         self._bar.update(self._task, completed=row["step"])
         table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
         for name in ("step", *_cells(row)):
@@ -122,6 +124,8 @@ class Dashboard(PlainLines):
 
 
 def _sparkline(values: list[float], width: int) -> str:
+    if not values:
+        return ""
     size = -(-len(values) // max(1, width))
     groups = [values[start : start + size] for start in range(0, len(values), size)]
     means = [sum(group) / len(group) for group in groups]

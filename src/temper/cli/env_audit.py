@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from temper.cli.options import Json
-from temper.cli.output import print_result, stdout_to_stderr
+from temper.cli.output import print_result, say, stdout_to_stderr
 from temper.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def audit(
     prompt_column: Annotated[str | None, Option(help="With --reward.")] = None,
     answer_column: Annotated[str | None, Option(help="With --reward.")] = None,
     rows: Annotated[int, Option(min=1, max=100_000, help="With --reward: how many rows to try.")] = 50,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write the findings as a page.")] = None,
     as_json: Json = False,
 ) -> None:
     """Probe each task's verifier for defects. The status is 1 unless all are admitted."""
@@ -39,6 +40,10 @@ def audit(
     from temper.envs.audit.folder import audit_folder
     from temper.settings import validated
 
+    if report:
+        from temper.report.writing import check_output
+
+        check_output(report)
     chosen = {"all_findings": all_findings, "warnings": warnings, "tolerate": tolerate or ()}
     settings = validated(AuditSettings, sandbox=sandbox_settings(sandbox or []), **chosen)
     if reward is None:
@@ -61,7 +66,14 @@ def audit(
     totals = {"admitted": counts["admitted"], "rejected": counts["rejected"], "errors": counts["error"]}
     text = f"{counts['admitted']} of {len(audits)} admitted, {counts['rejected']} rejected"
     text += f", {counts['error']} could not be audited" * bool(counts["error"])
-    print_result(totals | {"tasks": [audit.model_dump(mode="json") for audit in audits]}, text, as_json)
+    tasks = [audit.model_dump(mode="json") for audit in audits]
+    print_result(totals | {"tasks": tasks}, text, as_json)
+    if report:
+        from temper.report.subjects import Subjects
+        from temper.report.writing import write_page
+
+        write_page(Subjects(audits=[{"name": path.resolve().name, "tasks": tasks}]), report)
+        say(f"Wrote {report}")
     if counts["admitted"] < len(audits):
         raise Exit(1)
 

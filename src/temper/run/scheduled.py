@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,7 +13,9 @@ from temper.envs.protocol import Progress
 from temper.episode import Episode
 from temper.errors import InputError, JobError
 from temper.generation import RolloutEngine
+from temper.report.timeline import FILE_NAME as TIMELINE
 from temper.rollout.thread import Policy
+from temper.run.activity import IN_ENVIRONMENT, QUEUED, Activity, Counted
 from temper.run.recipe import Recipe
 from temper.run.sources import Numbered, Source
 from temper.schedule.scheduler import Scheduler
@@ -23,8 +26,19 @@ DECISIONS = "schedule.jsonl"
 log = logging.getLogger("temper")
 
 
+class _Watched(Scheduler):
+    activity: Activity
+
+    @asynccontextmanager
+    async def admitted(self, env: str) -> AsyncIterator[RolloutEngine]:
+        with self.activity.doing(QUEUED):
+            async with super().admitted(env) as engine:
+                with self.activity.doing(IN_ENVIRONMENT, instead_of=QUEUED):
+                    yield Counted(engine, self.activity)
+
+
 def new_scheduler(recipe: Recipe, engine: RolloutEngine, longest: int) -> Scheduler:
-    return Scheduler(
+    scheduler = _Watched(
         recipe.schedule,
         engine,
         {env.name: env.weight for env in recipe.env},
@@ -33,6 +47,8 @@ def new_scheduler(recipe: Recipe, engine: RolloutEngine, longest: int) -> Schedu
         longest=max(1, longest),
         limits=recipe.engine,
     )
+    scheduler.activity = Activity(engine)
+    return scheduler
 
 
 @dataclass(frozen=True)
@@ -54,7 +70,13 @@ class ScheduleRecords:
 
     def __init__(self, scheduler: Scheduler, folder: Path, progress: Progress) -> None:
         self._scheduler, self._folder, self._progress = scheduler, folder, progress
-        self.metrics, scheduler.record = scheduler.metrics, self._log
+        scheduler.record = self._log
+
+    def metrics(self) -> dict[str, float]:
+        """Called as a step ends, which also ends its row of the timeline."""
+        if isinstance(self._scheduler, _Watched) and (lap := self._scheduler.activity.lap()):
+            self._append(TIMELINE, lap)
+        return self._scheduler.metrics()
 
     def save_workload(self) -> None:
         try:
@@ -64,9 +86,11 @@ class ScheduleRecords:
             log.warning("Cannot write %s: %s", FILE_NAME, error)
 
     def _log(self, decision: dict[str, Any]) -> None:
-        row = {"format": 1, "step": self._progress.step, "time": datetime.now(UTC).isoformat(timespec="seconds")}
+        self._append(DECISIONS, {"time": datetime.now(UTC).isoformat(timespec="seconds")} | decision)
+
+    def _append(self, name: str, row: dict[str, Any]) -> None:
         try:
-            with (self._folder / DECISIONS).open("a") as file:
-                file.write(json.dumps(row | decision) + "\n")
+            with (self._folder / name).open("a") as file:
+                file.write(json.dumps({"format": 1, "step": self._progress.step} | row) + "\n")
         except OSError as error:
-            log.warning("Cannot write %s: %s", DECISIONS, error)
+            log.warning("Cannot write %s: %s", name, error)

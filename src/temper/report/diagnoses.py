@@ -1,0 +1,76 @@
+"""Follows a run's metrics, and says in plain words what is going wrong. The terminal and the report share it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from temper.report.curves import Row
+from temper.report.symptoms import OF_A_RUN, OF_AN_ENVIRONMENT, Check, Settings, Symptom
+from temper.report.trend import Trend
+
+QUIET_STEPS = 50
+"""A symptom that is back within so many steps is the same bout, and is not announced again."""
+_OF_AN_ENVIRONMENT = "reward/mean", "reward/std", "truncated/share", "turns/mean", "length/mean"
+
+
+@dataclass
+class Diagnosis:
+    name: str
+    env: str | None
+    level: str
+    """"warning", or "note" for what wastes time and does no harm."""
+    title: str
+    evidence: str
+    advice: str
+    bouts: list[list[int]] = field(default_factory=list)
+    """The first and last step of each."""
+    is_current: bool = True
+
+    def __str__(self) -> str:
+        place = f' in env "{self.env}"' if self.env else ""
+        return f"{self.level}: {self.title}{place}. {self.evidence} {self.advice}"
+
+
+class Doctor:
+    def __init__(self, recipe: Mapping[str, Any]) -> None:
+        self._settings, self._run, self._envs = Settings(recipe), Trend(), defaultdict[str, Trend](Trend)
+        self._names = [env["name"] for env in self._settings.get("env", ())]
+        self._found: dict[tuple[str | None, str], Diagnosis] = {}
+
+    @property
+    def diagnoses(self) -> list[Diagnosis]:
+        """The most pressing first."""
+        return sorted(self._found.values(), key=lambda found: (not found.is_current, found.level == "note"))
+
+    def see(self, row: Row) -> list[Diagnosis]:
+        """Takes the next row of metrics. Returns what is news."""
+        if "lag/mean" not in row:  # Supervised.
+            return []
+        shared = {"step": row["step"], "group": self._settings.get("algorithm.group_size", 1)}
+        self._run.add(row | shared | {"size": self._settings.get("batch_size", 1)})
+        news = list(self._examine(self._run, OF_A_RUN + (() if self._names else OF_AN_ENVIRONMENT), None))
+        for name in self._names:
+            if size := row.get(f"env/{name}/episodes"):
+                own = {key: row[full] for key in _OF_AN_ENVIRONMENT if (full := f"env/{name}/{key}") in row}
+                self._envs[name].add(own | shared | {"size": size})
+                news += self._examine(self._envs[name], OF_AN_ENVIRONMENT, name)
+        return news
+
+    def _examine(self, trend: Trend, checks: Sequence[Check], env: str | None) -> Iterator[Diagnosis]:
+        if not trend.window:
+            return
+        for found in self._found.values():
+            found.is_current &= found.env != env
+        for check in checks:
+            if (symptom := check(trend, self._settings)) and (news := self._note(check.__name__, env, symptom, trend)):
+                yield news
+
+    def _note(self, name: str, env: str | None, symptom: Symptom, trend: Trend) -> Diagnosis | None:
+        first, last = int(trend.window[0]["step"]), int(trend.window[-1]["step"])
+        bouts = earlier.bouts if (earlier := self._found.get((env, symptom.title))) else []
+        if is_news := not bouts or first - bouts[-1][1] > QUIET_STEPS:
+            bouts.append([first, last])
+        bouts[-1][1] = last
+        found = self._found[env, symptom.title] = Diagnosis(name, env, bouts=bouts, **symptom._asdict())
+        return found if is_news else None

@@ -1,0 +1,453 @@
+// The pages of curves: the overview, the environments, and every metric.
+
+const viewing = { clock: "step", smoothing: 4 };
+const CLOCKS = [
+  ["step", "Steps"],
+  ["episodes", "Episodes"],
+  ["elapsed_s", "Minutes"],
+];
+const SHARE = { tickformat: "~%", hoverformat: ".1%", rangemode: "nonnegative" };
+const FROM_ZERO = { rangemode: "tozero" };
+
+// `atLeast` keeps a flat or tiny curve in proportion. `diagnosed` are the diagnoses whose steps are shaded.
+const OVERVIEW = [
+  { title: "Loss", keys: ["actor/loss"], only: (stage) => stage.recipe.algorithm?.name === "sft" },
+  { title: "KL to the teacher", keys: ["opd/kl"] },
+  { title: "Entropy", hint: "nats", keys: ["actor/entropy"], yaxis: FROM_ZERO, diagnosed: ["entropy_collapse"] },
+  {
+    title: "Explained variance",
+    hint: "of the critic",
+    keys: ["critic/explained_variance"],
+    diagnosed: ["critic_not_learning"],
+  },
+  {
+    title: "Masked tokens",
+    hint: "outside the loss's window",
+    keys: ["masked/share"],
+    yaxis: SHARE,
+    atLeast: 0.02,
+    diagnosed: ["many_masked"],
+  },
+  { title: "Lag", hint: "weight versions", keys: ["lag/mean", "lag/max"], atLeast: 2, raw: true },
+  {
+    title: "Parity",
+    hint: "largest log-prob gap, engine to trainer",
+    keys: ["parity/max_abs_diff"],
+    atLeast: 1e-9,
+    whenFlat: { tickvals: [0] },
+    raw: true,
+    dots: true,
+  },
+  { title: "Length", hint: "sampled tokens", keys: ["length/mean", "length/max"], yaxis: FROM_ZERO },
+  { title: "Truncated", keys: ["truncated/share"], yaxis: SHARE, atLeast: 0.1, diagnosed: ["truncated"] },
+  {
+    title: "Groups with equal rewards",
+    keys: ["groups/equal_share"],
+    yaxis: SHARE,
+    atLeast: 1,
+    diagnosed: ["equal_groups"],
+  },
+  { title: "KL to the reference", keys: ["reference/kl"] },
+  { title: "Gradient norm", hint: "before clipping", keys: ["actor/grad_norm"], yaxis: FROM_ZERO },
+  {
+    title: "Speed",
+    hint: "trained tokens a second",
+    keys: ["tokens/per_s"],
+    yaxis: FROM_ZERO,
+    diagnosed: ["trainer_starved"],
+  },
+];
+const OF_REWARDS = ["equal_rewards", "reward_fell"];
+
+const envsOf = (stages) => distinct(stages.flatMap((stage) => (stage.recipe.env ?? []).map((env) => env.name)));
+const isOverlaid = () => report.runs.length > 1;
+
+/** Where a stage's own reading of the chosen clock lies on its run's axis. */
+const onAxis = (stage, reading) => (stage.before[viewing.clock] + reading) / (viewing.clock === "elapsed_s" ? 60 : 1);
+
+function stepOnAxis(stage, step) {
+  if (viewing.clock === "step" || !step) return onAxis(stage, step);
+  const at = stage.curves.step?.findIndex((other) => other >= step) ?? -1;
+  return onAxis(stage, at < 0 ? stage.last[viewing.clock] : stage.curves[viewing.clock][at]);
+}
+
+/** A centred mean, which does not trail the curve. It narrows towards the ends, down to half of its reach. */
+function smoothed(values) {
+  const reach = Math.round((values.length * viewing.smoothing) / 100);
+  return values.map((_, at) => {
+    const own = Math.min(reach, Math.max(reach >> 1, Math.min(at, values.length - 1 - at)));
+    const near = values.slice(Math.max(0, at - own), at + own + 1);
+    return sum(near) / near.length;
+  });
+}
+
+/** Stages are set end to end, and their lines are not joined. */
+function metricLine(run, key, look, only = () => true) {
+  const line = { ...look, x: [], y: [], smooth: [], places: [] };
+  for (const stage of run.stages.filter((stage) => stage.curves[key] && only(stage))) {
+    const logged = [...stage.curves[key].keys()].filter((at) => stage.curves[key][at] != null);
+    const values = logged.map((at) => stage.curves[key][at]);
+    line.x.push(...logged.map((at) => onAxis(stage, stage.curves[viewing.clock][at])), null);
+    line.y.push(...values, null);
+    line.smooth.push(...smoothed(values), null);
+    line.places.push(...logged.map((at) => [stage.number, stage.curves.step[at]]), null);
+  }
+  return line;
+}
+
+function heldOutLine(run, env, key, look) {
+  const rows = run.stages.flatMap((stage) => {
+    const own = stage.evaluations.filter((row) => row.env === env && row[key] != null);
+    return own.length ? [...own.map((row) => ({ ...row, x: stepOnAxis(stage, row.step) })), null] : [];
+  });
+  const column = (read) => rows.map((row) => row && read(row));
+  const distance = (end) => column((row) => Math.abs((row.interval?.[end] ?? row[key]) - row[key]));
+  const errors = { array: distance(1), arrayminus: distance(0) };
+  return { ...look, x: column((row) => row.x), y: column((row) => row[key]), errors, dots: true, raw: true };
+}
+
+/** Colours tell runs apart if there are several, and otherwise a chart's lines. */
+function look(run, name, number, lines) {
+  if (!isOverlaid()) return { name, colour: colourOf(number) };
+  const dash = [null, "dot", "dash", "dashdot"][number % 4];
+  return { name: lines > 1 ? `${run.name}: ${name}` : run.name, colour: colourOf(run.number), dash };
+}
+
+function tracesOf(line) {
+  const { x, y, colour } = line;
+  const isSmooth = !line.raw && y.some((value, at) => value !== line.smooth[at]);
+  const isDotted = line.dots || y.length < 4;
+  const drawn = {
+    x,
+    y: isSmooth ? line.smooth : y,
+    name: inert(line.name),
+    customdata: line.places,
+    mode: isDotted ? "lines+markers" : "lines",
+    line: { color: colour, width: line.dots ? 1.5 : 2, dash: line.dash ?? "solid" },
+    marker: { size: 6 },
+    cliponaxis: false,
+    ...(line.errors && { error_y: { ...line.errors, color: faded(colour, 0.45), thickness: 1.5, width: 3 } }),
+  };
+  if (!isSmooth) return [drawn];
+  // The pointer reads what was logged, not its mean.
+  const logged = { ...drawn, y, mode: "lines", line: { color: faded(colour, 0.3), width: 1 } };
+  return [logged, { ...drawn, hoverinfo: "skip" }];
+}
+
+/** The edges of stages, and the steps that a diagnosis is about. */
+function marksOf(diagnosed = [], env = undefined) {
+  const marks = { shapes: [], annotations: [] };
+  if (isOverlaid()) return marks;
+  const upright = { yref: "paper", y0: 0, y1: 1, layer: "below" };
+  for (const stage of report.stages) {
+    const x = onAxis(stage, 0);
+    if (x)
+      marks.shapes.push({
+        ...upright,
+        type: "line",
+        x0: x,
+        x1: x,
+        line: { color: theme("line"), width: 1, dash: "dot" },
+      });
+    if (stage.name)
+      marks.annotations.push({
+        x,
+        text: inert(stage.name),
+        yref: "paper",
+        y: 1,
+        xanchor: "left",
+        yanchor: "bottom",
+        showarrow: false,
+        font: { size: 10 },
+      });
+    for (const found of stage.diagnoses.filter(
+      (found) => diagnosed.includes(found.name) && [found.env, undefined].includes(env),
+    )) {
+      for (const [first, last] of found.bouts.slice(-50)) {
+        const [x0, x1] = [stepOnAxis(stage, first), stepOnAxis(stage, last)];
+        marks.shapes.push({
+          ...upright,
+          type: "rect",
+          x0,
+          x1,
+          fillcolor: theme(`${found.level}-wash`),
+          line: { width: 0 },
+        });
+      }
+    }
+  }
+  return marks;
+}
+
+/** Null if no run has any of the lines. */
+function curveCard(spec, lines, height = 180) {
+  lines = lines.filter((line) => line.y.length);
+  if (!lines.length) return null;
+  const build = () => {
+    const { shapes, annotations } = marksOf(spec.diagnosed, spec.env);
+    const named = height > 180 ? annotations : [];
+    const end =
+      Math.max(...report.runs.map((run) => run.total[viewing.clock])) / (viewing.clock === "elapsed_s" ? 60 : 1) || 1;
+    const isFlat = spec.atLeast && lines.every((line) => line.y.every((value) => value <= spec.atLeast));
+    const range = isFlat && { range: [-0.04 * spec.atLeast, 1.04 * spec.atLeast], ...spec.whenFlat };
+    const layout = {
+      shapes,
+      annotations: named,
+      margin: { l: 46, r: 12, t: named.length ? 18 : 8, b: 26 },
+      uirevision: viewing.clock,
+      xaxis: {
+        range: [-0.015 * end, 1.015 * end],
+        hoverformat: ",.1~f",
+        exponentformat: "SI",
+        ...(viewing.clock === "step" && end < 6 && { dtick: 1 }),
+      },
+      yaxis: { hoverformat: ".4~g", ...(spec.atLeast && FROM_ZERO), ...spec.yaxis, ...range },
+    };
+    const onclick = ({ customdata }) =>
+      customdata && report.stages[customdata[0]].episodes && browseStep(...customdata);
+    return {
+      traces: lines.toReversed().flatMap((line) => tracesOf({ raw: spec.raw, dots: spec.dots, ...line })),
+      layout,
+      onclick,
+    };
+  };
+  const needsLegend = isOverlaid() ? lines.some((line) => line.dash) : lines.length > 1;
+  return card(spec.title, spec.hint, needsLegend && legend(lines), plot(`${spec.env}/${spec.title}`, height, build));
+}
+
+function metricCard(spec) {
+  const lines = report.runs.flatMap((run) =>
+    spec.keys.map((key, number) =>
+      metricLine(run, key, look(run, key.split("/").at(-1), number, spec.keys.length), spec.only),
+    ),
+  );
+  return curveCard(spec, lines);
+}
+
+function headlineCards() {
+  const envs = envsOf(report.stages);
+  const evaluated = distinct(report.stages.flatMap((stage) => stage.evaluations.map((row) => row.env)));
+  const names = distinct([...envs, ...evaluated]).filter(
+    (name) => evaluated.includes(name) || !evaluated.some((other) => other.startsWith(`${name}/`)),
+  );
+  const rewards =
+    !isOverlaid() && envs.length > 1 && envs.length <= PALETTE.length
+      ? envs.map((env, number) =>
+          metricLine(report.runs[0], `env/${env}/reward/mean`, { name: env, colour: colourOf(number) }),
+        )
+      : report.runs.map((run) => metricLine(run, "reward/mean", look(run, "reward", 0, 1)));
+  const shown = evaluated.slice(0, isOverlaid() ? 4 : PALETTE.length);
+  const heldOut = (key) =>
+    report.runs.flatMap((run) =>
+      shown.map((env, number) =>
+        heldOutLine(run, env, key, look(run, env, isOverlaid() ? number : names.indexOf(env), shown.length)),
+      ),
+    );
+  const more = shown.length < evaluated.length ? `; the first ${shown.length} environments` : "";
+  return [
+    curveCard({ title: "Reward", hint: "in training", diagnosed: OF_REWARDS }, rewards, 240),
+    curveCard({ title: "Held-out reward", hint: `with 95% intervals${more}` }, heldOut("mean_reward"), 240),
+    curveCard({ title: "Held-out loss", hint: more.slice(2) }, heldOut("loss"), 240),
+  ];
+}
+
+/** The mean of a key over the first tenth of a stage, and over the last. */
+function ends(stage, key) {
+  const values = (stage.curves[key] ?? []).filter((value) => value != null);
+  const size = Math.ceil(values.length / 10);
+  return size ? [sum(values.slice(0, size)) / size, sum(values.slice(-size)) / size] : null;
+}
+
+/** The mean over the environments, at the first evaluation and at the last. */
+function heldOutEnds(stage, key) {
+  const rows = stage.evaluations.filter((row) => row[key] != null);
+  const at = (step) => rows.filter((row) => row.step === step).map((row) => row[key]);
+  return rows.length ? [rows[0], rows.at(-1)].map(({ step }) => sum(at(step)) / at(step).length) : null;
+}
+
+function figuresOf(stage) {
+  const short = (value) => (Math.abs(value) < 10 && Math.abs(value) >= 0.01 ? value.toFixed(2) : figure(value));
+  const change = (pair) => pair && [h("span.from", `${short(pair[0])} → `), short(pair[1])];
+  const probes = (stage.curves["parity/max_abs_diff"] ?? []).filter((value) => value != null);
+  const gap = Math.max(...probes);
+  const isSupervised = stage.recipe.algorithm?.name === "sft";
+  return [
+    [
+      "Steps",
+      [count(stage.last.step), h("span.from", ` of ${count(stage.recipe.steps)}`)],
+      counted(stage.last.episodes, isSupervised ? "row" : "episode"),
+    ],
+    ["Time", duration(stage.last.elapsed_s), `${duration(stage.last.elapsed_s / (stage.last.step || 1))} a step`],
+    ["Reward", change(ends(stage, "reward/mean")), "first and last tenth of the steps"],
+    ["Loss", isSupervised && change(ends(stage, "actor/loss")), "first and last tenth of the steps"],
+    ["Held-out reward", change(heldOutEnds(stage, "mean_reward")), "first and last evaluation"],
+    ["Held-out loss", change(heldOutEnds(stage, "loss")), "first and last evaluation"],
+    [
+      "Parity",
+      probes.length > 0 && (gap ? figure(gap) : "exact"),
+      `${gap ? "the largest gap" : "no gap"} in ${counted(probes.length, "probe")}`,
+    ],
+  ];
+}
+
+function keyFigures() {
+  const all = report.stages.map(figuresOf);
+  if (all.length === 1)
+    return h(
+      ".tiles",
+      all[0].filter(([, value]) => value).map((one) => tile(...one)),
+    );
+  const used = [...all[0].keys()].filter((at) => all.some((figures) => figures[at][1]));
+  const rows = report.stages.map((stage, number) => [
+    h("td.name", isOverlaid() && swatch(colourOf(stage.run.number)), stage.label),
+    asText(stage.recipe.algorithm?.name),
+    ...used.map((at) => h("td", { title: all[number][at][2] }, all[number][at][1] || "–")),
+  ]);
+  return h(
+    "section.card.flush",
+    table([isOverlaid() ? "Run" : "Stage", "Algorithm", ...used.map((at) => all[0][at][0])], rows),
+  );
+}
+
+function diagnosisList() {
+  const all = report.stages.flatMap((stage) => stage.diagnoses.map((found) => ({ ...found, stage })));
+  all.sort((a, b) => b.is_current - a.is_current);
+  if (!all.length) {
+    const isRl = report.stages.some((stage) => stage.curves["lag/mean"]);
+    const isEarly = report.stages.every((stage) => stage.last.step < 5 || stage.last.episodes < 128);
+    const verdict = isEarly
+      ? [h("strong", "Too early for a diagnosis."), " They start after 5 steps and 128 episodes."]
+      : [h("strong", "No diagnosis applies."), " The metrics show none of the faults that Temper looks for."];
+    return isRl && h(`.diagnosis.${isEarly ? "passed" : "clear"}`, h("p", verdict));
+  }
+  const entry = ({ stage, level, title, env, evidence, advice, bouts, is_current }) => {
+    const steps = `steps ${bouts
+      .slice(-3)
+      .map(([first, last]) => `${count(first)}–${count(last)}`)
+      .join(", ")}`;
+    const place = [report.stages.length > 1 && stage.label, env, steps, !is_current && "has passed"].filter(Boolean);
+    return h(
+      `.diagnosis.${is_current ? level : "passed"}`,
+      h("p", h("strong", title), h("span.hint", place.join(" · "))),
+      h("p", evidence, " ", withCode(advice)),
+    );
+  };
+  const rest =
+    all.length > 4 && h("details", h("summary", `${all.length - 4} more`), h(".stack", all.slice(4).map(entry)));
+  return [all.slice(0, 4).map(entry), rest];
+}
+
+/** A view whose controls stay while `above` and `below` are made again. */
+function curvesView({ above = () => null, below, controls = [] }) {
+  const [top, bottom] = [h(".stack"), h(".stack")];
+  const update = () => {
+    if (!report.stages.length) return void fill(top, empty("No stage has started yet."));
+    fill(top, above());
+    fill(
+      bottom,
+      isOverlaid() && legend(report.runs.map((run) => ({ name: run.name, colour: colourOf(run.number) }))),
+      below(),
+    );
+    forgetUnusedPlots();
+  };
+  const set = (name, value) => {
+    viewing[name] = value;
+    update();
+  };
+  const slider = h("input", {
+    type: "range",
+    min: 0,
+    max: 12,
+    value: viewing.smoothing,
+    onchange: () => set("smoothing", +slider.value),
+  });
+  const tip = h("span.hint.push", "Drag to zoom, double-click to go back. Click a point for its episodes.");
+  const toolbar = h(
+    ".toolbar",
+    controls,
+    choice(CLOCKS, viewing.clock, (clock) => set("clock", clock)),
+    h("label.inline", "Smoothing", slider),
+    tip,
+  );
+  return { node: h(".stack", top, toolbar, bottom), update };
+}
+
+const overviewView = () =>
+  curvesView({
+    above: () => [keyFigures(), diagnosisList()],
+    below: () => [h(".grid.wide", headlineCards()), h(".grid", OVERVIEW.map(metricCard))],
+  });
+
+function environmentCards(env) {
+  const levels = distinct(report.stages.flatMap((stage) => stage.evaluations.map((row) => row.env)));
+  const own = levels.filter((name) => name === env || name.startsWith(`${env}/`));
+  const heldOut = (key) =>
+    report.runs.flatMap((run) =>
+      own.map((name, number) =>
+        heldOutLine(run, name, key, look(run, `held out${name.slice(env.length).replace("/", ", ")}`, number + 1, 2)),
+      ),
+    );
+  const trained = report.runs.map((run) => metricLine(run, `env/${env}/reward/mean`, look(run, "in training", 0, 2)));
+  const prefix = `env/${env}/`;
+  const logged = distinct(report.stages.flatMap((stage) => Object.keys(stage.curves))).filter((key) =>
+    key.startsWith(prefix),
+  );
+  const varies = (key) =>
+    distinct(report.stages.flatMap((stage) => stage.curves[key] ?? []).filter((value) => value != null)).length > 1;
+  const others = logged.filter(
+    (key) => !["reward/mean", "reward/std", "episodes"].includes(key.slice(prefix.length)) && varies(key),
+  );
+  return [
+    curveCard({ title: "Reward", env, diagnosed: ["equal_rewards"] }, [...trained, ...heldOut("mean_reward")]),
+    curveCard({ title: "Held-out loss", env }, heldOut("loss")),
+    others.map((key) => {
+      const name = key.slice(prefix.length);
+      return metricCard({ title: name, ...OVERVIEW.find((spec) => spec.keys[0] === name), env, keys: [key] });
+    }),
+  ]
+    .flat()
+    .filter(Boolean);
+}
+
+/** Of the names that hold the searched text, as many as a page can draw. */
+function searchedView(placeholder, most, names, show) {
+  const search = h("input", { type: "search", placeholder, "aria-label": placeholder, oninput: () => view.update() });
+  const below = () => {
+    const found = names().filter((name) => name.toLowerCase().includes(search.value.toLowerCase()));
+    const more =
+      found.length > most && empty(`These are the first ${most} of ${count(found.length)}. Search for others.`);
+    return found.length ? [show(found.slice(0, most)), more] : empty("There is none of that name.");
+  };
+  const view = curvesView({ below, controls: [search] });
+  return view;
+}
+
+const environmentsView = () =>
+  searchedView(
+    "Find an environment",
+    40,
+    () => envsOf(report.stages),
+    (envs) =>
+      envs.map((env) => {
+        const cards = environmentCards(env);
+        return [
+          h("h2.section", env),
+          cards.length ? h(".grid", cards) : empty("It has logged no reward and no evaluation."),
+        ];
+      }),
+  );
+
+function metricsView() {
+  const isClock = (key) => CLOCKS.some(([clock]) => clock === key);
+  const keys = () =>
+    distinct(report.stages.flatMap((stage) => Object.keys(stage.curves)))
+      .filter((key) => !isClock(key))
+      .sort();
+  const isSparse = (key) => /^(eval|parity)\//.test(key);
+  return searchedView("Find a metric", 200, keys, (found) =>
+    h(
+      ".grid",
+      found.map((key) => metricCard({ title: key, keys: [key], raw: isSparse(key), dots: isSparse(key) })),
+    ),
+  );
+}

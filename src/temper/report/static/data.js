@@ -1,0 +1,59 @@
+// Where the data comes from: blocks in this file, or the server of a live view.
+
+const isLive = !document.getElementById("summary");
+const wholePage = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
+
+/** The summary, with `stages`: those of all runs, each knowing its run and where it starts in that. */
+let report;
+
+function adopt(summary) {
+  summary.stages = [];
+  summary.runs.forEach((run, number) => {
+    run.number = number;
+    run.total = { step: 0, elapsed_s: 0, episodes: 0 };
+    for (const stage of run.stages) {
+      const label = [summary.runs.length > 1 || !stage.name ? run.name : "", stage.name].filter(Boolean).join(" / ");
+      Object.assign(stage, { run, label, before: { ...run.total }, number: summary.stages.length });
+      for (const clock of Object.keys(run.total)) run.total[clock] += stage.last[clock];
+      summary.stages.push(stage);
+    }
+  });
+  report = summary;
+}
+
+async function unpacked(id) {
+  if (id !== "summary") await wholePage;
+  const block = document.getElementById(id);
+  if (!block) throw new Error("This file is cut short. Write the report again.");
+  const text = block.textContent;
+  const bytes = Uint8Array.fromBase64?.(text) ?? bytesOf(atob(text));
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+function bytesOf(letters) {
+  const bytes = new Uint8Array(letters.length);
+  for (let at = 0; at < letters.length; at++) bytes[at] = letters.charCodeAt(at);
+  return bytes;
+}
+
+async function served(path) {
+  const response = await fetch(path);
+  if (!response.ok) throw new Error(await response.text());
+  return response.status === 204 ? null : response.json();
+}
+
+/** Null if nothing has changed. */
+const newSummary = () => (isLive ? served(`summary/${report?.version ?? "none"}`) : unpacked("summary"));
+
+/** For each stage, its episodes as columns. */
+const listings = () => (isLive ? served(`episodes/${report.epoch}`) : unpacked("episodes"));
+
+/** The episode at a place in a listing, with `pieces`: the text of each token id. Null if the page had no room. */
+async function transcriptOf(stage, listing, at) {
+  if (!isLive && listing.chunk[at] == null) return null;
+  const row = isLive ? at : listing.row[at];
+  const chunk = await (isLive
+    ? served(`episode/${report.epoch}/${stage}/${row}`)
+    : unpacked(`chunk-${listing.chunk[at]}`));
+  return { ...chunk.episodes[row], pieces: chunk.pieces };
+}

@@ -1,0 +1,56 @@
+"""What trainer and engines were doing, on the run's clock."""
+
+from collections import deque
+from typing import Any
+
+import msgspec
+
+from temper.report.curves import Row
+
+FILE_NAME = "timeline.jsonl"
+MAX_STEPS = 500
+PHASES = "checkpoint", "wait", "train", "push", "probe", "eval"
+"""In the loop's order. A row of metrics counts the checkpoint of the step before it."""
+
+
+class Lap(msgspec.Struct):
+    """A row of timeline.jsonl: the `seconds` up to the end of a step, in equal slices."""
+
+    format: int
+    step: int
+    seconds: float
+    episodes: dict[str, list[float]]
+    engines: dict[str, list[float]]
+
+
+class Timeline:
+    """Of the last steps."""
+
+    def __init__(self) -> None:
+        self._rows = deque[Row](maxlen=MAX_STEPS)
+        self._laps: dict[int, Lap] = {}
+
+    def add_step(self, row: Row) -> None:
+        if "time/step_s" in row and "elapsed_s" in row:
+            self._rows.append(row)
+
+    def add_lap(self, lap: Lap) -> None:
+        """A resumed run logs a step again, and those that it had logged after it no longer count."""
+        while self._laps and next(reversed(self._laps)) >= lap.step:
+            self._laps.popitem()
+        self._laps[lap.step] = lap
+        if len(self._laps) > 2 * MAX_STEPS:
+            del self._laps[next(iter(self._laps))]
+
+    def steps(self) -> list[dict[str, Any]]:
+        return [self._step(row) for row in self._rows]
+
+    def _step(self, row: Row) -> dict[str, Any]:
+        start = at = row["elapsed_s"] - row["time/step_s"]
+        spans = {}
+        for phase in PHASES:
+            if seconds := row.get(f"time/{phase}_s"):
+                spans[phase] = round(at, 4), round(seconds, 4)
+                at += seconds
+        lap = self._laps.get(int(row["step"]))
+        return {"step": row["step"], "start": start, "end": row["elapsed_s"], "spans": spans, "lap": lap}

@@ -1,0 +1,113 @@
+"""Writes a report as one file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from temper.errors import InputError
+from temper.files import replacing_file
+from temper.report.diagnoses import Diagnosis
+from temper.report.episodes import Episodes, as_columns
+from temper.report.page import block, opening
+from temper.report.results import is_task
+from temper.report.subjects import Subjects
+
+FILE_NAME = "report.html"
+TRANSCRIPTS_MB, MOST_MB = 50, 400
+MAX_LISTED = 250_000
+
+
+@dataclass(frozen=True)
+class ReportResult:
+    path: Path
+    episodes: int
+    transcripts: int
+    """How many of the episodes the page holds in full."""
+    diagnoses: dict[str, list[Diagnosis]]
+    """By "RUN" or "RUN/STAGE", for those that have any."""
+    notes: list[str]
+    """What the page leaves out."""
+
+
+@dataclass
+class _Packed:
+    """One stage's episodes."""
+
+    listed: list[int]
+    chunk_of: dict[int, int] = field(default_factory=dict)
+
+
+def write_report(
+    paths: Sequence[Path], output: Path | None = None, transcripts_mb: float = TRANSCRIPTS_MB
+) -> ReportResult:
+    if not 0 <= transcripts_mb <= MOST_MB:
+        raise InputError(f"transcripts may take 0 to {MOST_MB} MB of a page, not {transcripts_mb:g}")
+    if output is not None:
+        check_output(output)
+    return write_page(Subjects.at(paths), output or _default_output(paths[0]), transcripts_mb)
+
+
+def check_output(output: Path) -> None:
+    if output.is_dir() or output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"a report goes in a file whose name ends in .html, not in {output}")
+
+
+def write_page(subjects: Subjects, output: Path, transcripts_mb: float = TRANSCRIPTS_MB) -> ReportResult:
+    stores = [stage.episodes for stage in subjects.stages]
+    try:
+        with replacing_file(output) as file:
+            packed, blocks = _pack(stores, transcripts_mb * 1e6)
+            total, listed = sum(len(store.entries) for store in stores), sum(len(one.listed) for one in packed)
+            whole = sum(len(one.chunk_of) for one in packed)
+            notes = _left_out(total, listed, whole, transcripts_mb)
+            file.write(opening(subjects.title, msgspec.json.encode(subjects.summary() | {"notes": notes})))
+            file.write(block("episodes", msgspec.json.encode(list(map(_listing, stores, packed)))))
+            file.writelines(blocks)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    stages = {"/".join(filter(None, [run.name, stage.name])): stage for run in subjects.runs for stage in run.stages}
+    diagnoses = {name: stage.doctor.diagnoses for name, stage in stages.items() if stage.doctor.diagnoses}
+    notes += [f"{name}: {note}" for name, stage in stages.items() for note in stage.notes()]
+    return ReportResult(output, total, whole, diagnoses, notes)
+
+
+def _default_output(path: Path) -> Path:
+    """Not inside a task, where it would change the content that a certificate is bound to."""
+    if path.is_file():
+        return path.with_suffix(".html") if path.suffix != ".html" else path.with_name(f"{path.name}.html")
+    return path.resolve().with_name(f"{path.resolve().name}.html") if is_task(path) else path / FILE_NAME
+
+
+def _pack(stores: Sequence[Episodes], room: float) -> tuple[list[_Packed], list[str]]:
+    """Each stage gets an equal share of the room, and what a small one does not need goes to the others."""
+    packed, blocks, rows = [_Packed([]) for _ in stores], list[str](), MAX_LISTED
+    for done, number in enumerate(sorted(range(len(stores)), key=lambda number: stores[number].log.end)):
+        store, own, left = stores[number], packed[number], len(stores) - done
+        wanted, share = store.by_interest()[: rows // left], room / left
+        own.listed, rows = sorted(wanted), rows - len(wanted)
+        for taken, document in store.chunks(wanted) if wanted and share else ():
+            if len(text := block(f"chunk-{len(blocks)}", document)) > share:
+                break
+            own.chunk_of |= dict.fromkeys(taken, len(blocks))
+            blocks.append(text)
+            share, room = share - len(text), room - len(text)
+    return packed, blocks
+
+
+def _listing(store: Episodes, packed: _Packed) -> dict[str, Any]:
+    places = {"row": packed.listed, "chunk": list(map(packed.chunk_of.get, packed.listed))}
+    return as_columns([store.entries[row] for row in packed.listed]) | places
+
+
+def _left_out(total: int, listed: int, whole: int, transcripts_mb: float) -> list[str]:
+    if whole == total:
+        return []
+    shown = "all" if listed == total else f"{listed:,}"
+    return [
+        f"Of {total:,} episodes, {shown} are listed, and {whole:,} have their transcript in the page's "
+        f"{transcripts_mb:g} MB: first the flagged and the failed, then each step's best and worst, then a random "
+        "sample. `temper report --live` shows every one."
+    ]
