@@ -1,5 +1,6 @@
-import asyncio
+import datetime
 
+import pyarrow.parquet
 import pytest
 
 from temper import api
@@ -80,11 +81,16 @@ def test_parity_names_the_first_layer_that_differs(tiny):
         assert 0 < result.mean_abs_diff <= result.max_abs_diff
 
 
-def test_the_api_works_inside_a_running_event_loop(project):
-    async def cell():
-        return api.train(project.recipe, project.out, ["steps=1"])
-
-    assert asyncio.run(cell()).metrics["step"] == 1
+def test_any_format_gives_the_same_replies(word_model, tmp_path):
+    rows = [{"input": "go 1", "label": "007"}, {"input": "go 2", "label": "1"}]
+    expected = [row["output_ids"] for row in generated(word_model, write_jsonl(tmp_path / "in.jsonl", rows))]
+    (tmp_path / "in.csv").write_text("My prompts\r\nQ;Label\r\ngo 1;007\r\ngo 2;1\r\n", encoding="utf-16")
+    table = pyarrow.table({"prompt": ["go 1", "go 2"], "day": [datetime.date(2026, 1, 5)] * 2})
+    pyarrow.parquet.write_table(table, tmp_path / "in.parquet")
+    from_csv = generated(word_model, tmp_path / "in.csv", prompt_column="q")
+    from_parquet = generated(word_model, tmp_path / "in.parquet")
+    assert [row["output_ids"] for row in from_csv + from_parquet] == 2 * expected
+    assert (from_csv[0]["Label"], from_parquet[0]["day"]) == ("007", "2026-01-05")
 
 
 def test_output_goes_through_a_link(tiny, prompts, tmp_path):

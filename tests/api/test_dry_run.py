@@ -78,6 +78,21 @@ def test_a_supervised_row_shows_its_targets_and_the_loss_that_transformers_gives
     assert sample.loss == pytest.approx(expected, abs=0.02)
 
 
+@pytest.mark.parametrize(
+    ("row", "overrides"),
+    [
+        ({"Prompt": "go", "Completion": 7}, ["env.chat=true"]),
+        ({"conversations": [{"from": "human", "value": "go"}, {"from": "gpt", "value": "7"}]}, []),
+        ({"prompt": [{"role": "user", "content": "go"}], "extra_info": {"a": "7"}}, ["env.answer_column=extra_info.a"]),
+    ],
+    ids=["capitals", "sharegpt", "verl"],
+)
+def test_supervised_layouts_give_the_same_tokens(project, row, overrides):
+    project.rows([row])
+    spans = only_sample(api.dry_run(project.recipe, [*SFT, *overrides])).spans
+    assert [span.text for span in spans] == ["<|im_start|> user go <|im_end|> <|im_start|> assistant", "7 <|im_end|>"]
+
+
 def test_a_failing_reward_is_shown_with_its_traceback_as_text(project):
     project.write("reward.py", "def score(completions, **_): raise ValueError('\\x1b[2Jbroken')")
     result = api.dry_run(project.recipe)

@@ -47,7 +47,7 @@ def rewards(recipe, row, answer, replies):
 def test_the_reward_suits_the_answers(tmp_path, column, answers, expected):
     rows = [{"id": n, "Question": "What is it, please?", column: answer} for n, answer in enumerate(answers)]
     recipe = started(tmp_path, rows, algorithm="grpo")
-    assert (recipe.env[0].prompt_column, recipe.env[0].chat, recipe.algorithm.name) == ("question", True, "grpo")
+    assert (recipe.env[0].prompt_column, recipe.env[0].chat, recipe.algorithm.name) == ("Question", True, "grpo")
     assert rewards(recipe, rows[0], answers[0], expected) == list(expected.values())
 
 
@@ -61,7 +61,8 @@ def test_the_reward_suits_the_answers(tmp_path, column, answers, expected):
         ({"prompt": "go"}, "sao", "prompt", None),
         ({"messages": [USER, ASSISTANT]}, "sft", None, None),
         ({"conversations": [{"from": "human", "value": "go"}, {"from": "gpt", "value": "a"}]}, "sft", None, None),
-        ({"text": "go a"}, "sft", None, None),
+        ({"text": "go a", "id": 1}, "sft", None, None),
+        ({"text": "go a", "mood": "b"}, "sao", "text", None),
         ({"prompt": "go", "completion": 7}, "sft", "prompt", "completion"),
         ({"instruction": "go", "input": "a", "output": ESSAY}, "sft", ("instruction", "input"), "output"),
     ],

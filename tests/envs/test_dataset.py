@@ -83,6 +83,10 @@ def test_a_function_finds_a_column_as_it_is_written_and_in_lower_case(make_tasks
     assert score(make_tasks([{"Prompt": "a", "ANSWER": "007", "Topic": "film"}], code), "").reward == 7
 
 
+def test_an_accent_matches_in_either_form(make_tasks):
+    assert score(make_tasks([{"prompt": "a", "answer": "cafe\u0301"}], reward="exact"), "caf\xe9").reward == 1
+
+
 def test_several_columns_make_one_prompt(make_tasks):
     rows = [{"instruction": "Translate.", "input": "chat"}, {"instruction": "Count.", "input": ""}]
     tasks = make_tasks(rows, prompt_column=["instruction", "input"])

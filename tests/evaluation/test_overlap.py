@@ -126,6 +126,12 @@ def test_what_cannot_be_found_is_named(tmp_path):
     assert find_training_data("org/base") == TrainingData([], ["org/base is not in a run's folder"])
 
 
+def test_a_pattern_of_training_files_is_followed(tmp_path):
+    final = run(tmp_path / "one", data=str(pattern := tmp_path / "part-*.jsonl"))
+    write_jsonl(tmp_path / "part-1.jsonl", [{"prompt": "a"}])
+    assert search(find_training_data(str(final)), PromptIndex({})) == TrainingData([pattern])
+
+
 def test_training_data_may_be_named(tmp_path):
     final, extra = run(tmp_path / "one"), write_jsonl(tmp_path / "extra.jsonl", [{}])
     for named in (final, final.parent):

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import torch
 
 from temper import kernels, nucleus
-from temper.api.loading import StrPath, load_engine, load_model, open_model
+from temper.api.loading import StrPath, load_engine, load_predictor, open_any_model
 from temper.chat.conversation import Conversation
 from temper.chat.tokenizer import Tokenizer
-from temper.engine.core import Engine, EngineConfig
 from temper.engine.scheduler import Sequence
+from temper.engine.stepper import EngineConfig, Stepper
 from temper.envs.columns import prompt_in, usual_prompt_column, written_columns
 from temper.envs.rows.checked import in_either_case
 from temper.envs.rows.formats import open_rows
@@ -27,8 +27,7 @@ from temper.episode import Segment
 from temper.errors import InputError
 from temper.files import replacing_file
 from temper.generation import Generation, Request, Sampling, check_tokens
-from temper.kernels import Role
-from temper.models.checkpoint import Checkpoint
+from temper.models.files import ModelFiles
 from temper.rollout.agent import check_room
 from temper.rollout.config import RolloutConfig
 from temper.seeds import derive_seed
@@ -70,6 +69,7 @@ def generate(
     draft_vocab: int | None = None,
     chat: bool = False,
     prompt_column: str | None = None,
+    device: str = "auto",
 ) -> BatchResult:
     """Sample a continuation of each row's `prompt_ids` or `prompt`. The seed and the row's number fix its draws.
 
@@ -77,8 +77,9 @@ def generate(
     """
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
     config = validated(RolloutConfig, max_new_tokens=max_new_tokens, stop=stop, **sampling)
-    engine_config = validated(EngineConfig, max_sequences=concurrency, draft_steps=draft_steps, draft_vocab=draft_vocab)
-    text = _Text(open_model(model), chat, prompt_column)
+    drafts = {"draft_steps": draft_steps, "draft_vocab": draft_vocab}
+    engine_config = validated(EngineConfig, max_sequences=concurrency, device=device, **drafts)
+    text = _Text(open_any_model(model), chat, prompt_column)
     stop_when = text.required_tokenizer.stop_when(config.stop) if config.stop else None
     request = Request(
         (), max_new_tokens, config.sampling, 0, frozenset() if ignore_eos else text.stop_tokens, stop_when
@@ -97,11 +98,14 @@ def generate(
         return BatchResult(rows, engine.sampled_tokens, seconds, 1 + accepted / rounds if rounds else None)
 
 
-def score(model: StrPath, input: StrPath, output: StrPath, *, temperature: float = 1.0) -> BatchResult:
+def score(
+    model: StrPath, input: StrPath, output: StrPath, *, temperature: float = 1.0, device: str = "auto"
+) -> BatchResult:
     """The trainer's log-probs of each row's `output_ids` after its `prompt_ids`, within its `nuclei` if it has them."""
-    sampling, checkpoint = validated(Sampling, temperature=temperature), open_model(model)
+    sampling, checkpoint = validated(Sampling, temperature=temperature), open_any_model(model)
+    where = kernels.find_device(validated(EngineConfig, device=device).device)
     with _checked(Path(input), lambda row: _segment(row, checkpoint)) as segments, replacing_file(Path(output)) as file:
-        actor = Actor(load_model(checkpoint, Role.FORWARD), TrainerConfig(), sampling.temperature)
+        actor = Actor(load_predictor(checkpoint, where), TrainerConfig(), sampling.temperature)
         start, rows, tokens = time.perf_counter(), 0, 0
         while group := list(islice(segments, _SCORED_TOGETHER)):
             with kernels.core(), torch.no_grad():
@@ -127,7 +131,7 @@ def _checked(path: Path, parse: Callable[[Row], T]) -> Iterator[Iterator[tuple[R
         yield map(parsed, range(len(rows)))
 
 
-def _in_order(engine: Engine, jobs: Iterator[tuple[Row, Request]]) -> Iterator[tuple[Row, Sequence]]:
+def _in_order(engine: Stepper, jobs: Iterator[tuple[Row, Request]]) -> Iterator[tuple[Row, Sequence]]:
     window: deque[tuple[Row, Sequence]] = deque()
     finished: set[Sequence] = set()
     while True:
@@ -144,7 +148,7 @@ def _in_order(engine: Engine, jobs: Iterator[tuple[Row, Request]]) -> Iterator[t
 class _Text:
     """A model needs no tokenizer while its rows are ids."""
 
-    def __init__(self, checkpoint: Checkpoint, chat: bool, column: str | None) -> None:
+    def __init__(self, checkpoint: ModelFiles, chat: bool, column: str | None) -> None:
         self.checkpoint, self._chat, self._column = checkpoint, chat, column
 
     @cached_property
@@ -193,7 +197,7 @@ def _columns(row: Row) -> str:
     return ", ".join(written_columns(row)) or "none"
 
 
-def _ids(row: Row, column: str, checkpoint: Checkpoint) -> list[int]:
+def _ids(row: Row, column: str, checkpoint: ModelFiles) -> list[int]:
     if column not in row:
         raise InputError(f'no column "{column}"; the row has {_columns(row)}')
     ids = row[column]
@@ -203,7 +207,7 @@ def _ids(row: Row, column: str, checkpoint: Checkpoint) -> list[int]:
     return ids
 
 
-def _segment(row: Row, checkpoint: Checkpoint) -> Segment:
+def _segment(row: Row, checkpoint: ModelFiles) -> Segment:
     prompt, output = _ids(row, "prompt_ids", checkpoint), _ids(row, "output_ids", checkpoint)
     if not prompt:
         raise InputError("prompt_ids is empty")

@@ -13,7 +13,7 @@ import torch
 
 from temper import kernels
 from temper.api.checking import Checked, checked_job
-from temper.api.loading import load_engine, load_model, run_to_end
+from temper.api.loading import load_engine, load_predictor, run_to_end
 from temper.api.methods import Sampled
 from temper.chat.tokenizer import Tokenizer
 from temper.engine.local import LocalEngine
@@ -22,8 +22,7 @@ from temper.envs.protocol import BadTask
 from temper.envs.rows.survey import checking_every_row
 from temper.episode import Episode
 from temper.errors import InputError, JobError
-from temper.kernels import Role
-from temper.machine import available_memory, release_memory
+from temper.machine import release_memory
 from temper.rollout.thread import Policy
 from temper.run.demonstrations import Demonstrations, Passages
 from temper.run.recipe import Recipe
@@ -81,6 +80,8 @@ class StageTrial:
     envs: list[EnvTrial]
     memory: dict[str, int]
     """The bytes of each part."""
+    free_memory: int | None
+    """On the device. None for a cluster that is not on this machine."""
     notes: list[str]
 
 
@@ -89,7 +90,6 @@ class DryRun:
     ok: bool
     """False if an episode failed."""
     stages: list[StageTrial]
-    free_memory: int
 
 
 def dry_run(recipe: RecipeSource, overrides: Sequence[str] = ()) -> DryRun:
@@ -103,7 +103,7 @@ def dry_run(recipe: RecipeSource, overrides: Sequence[str] = ()) -> DryRun:
 
 
 async def _try_stages(stages: Mapping[str, Recipe]) -> DryRun:
-    free, trials = available_memory(), []
+    trials = []
     origins: dict[str, str] = {}
     for name, recipe in stages.items():
         try:
@@ -113,7 +113,7 @@ async def _try_stages(stages: Mapping[str, Recipe]) -> DryRun:
         origins[str(stage_folder(Path(), name).resolve() / "final")] = trials[-1].model
         release_memory()
     samples = [env.sample for trial in trials for env in trial.envs if env.sample]
-    return DryRun(not any(sample.error for sample in samples), trials, free)
+    return DryRun(not any(sample.error for sample in samples), trials)
 
 
 async def _try_stage(name: str, recipe: Recipe, origins: Mapping[str, str]) -> StageTrial:
@@ -121,6 +121,8 @@ async def _try_stage(name: str, recipe: Recipe, origins: Mapping[str, str]) -> S
     async with AsyncExitStack() as stack:
         with checking_every_row():
             checked = await stack.enter_async_context(checked_job(recipe, origins, _Rehearsed))
+        is_elsewhere = recipe.cluster and recipe.cluster.address
+        free = None if is_elsewhere else kernels.free_memory(kernels.find_device(recipe.device))
         notes = list(_notes(recipe, origins))
         try:
             sources = {source.tasks.name: source for source in _sources(checked)}
@@ -134,7 +136,7 @@ async def _try_stage(name: str, recipe: Recipe, origins: Mapping[str, str]) -> S
             sample = await _sample(sources[env.name], checked) if sources and _can_be_played(env) else None
             envs.append(EnvTrial(env.name, len(tasks), draws * env.weight / len(tasks), sample))
         model = origins.get(recipe.model, recipe.model)
-        return StageTrial(name, model, recipe.algorithm.name, recipe.steps, envs, _memory(checked), notes)
+        return StageTrial(name, model, recipe.algorithm.name, recipe.steps, envs, _memory(checked), free, notes)
 
 
 def _notes(recipe: Recipe, origins: Mapping[str, str]) -> Iterator[str]:
@@ -198,7 +200,8 @@ def _spans(episode: Episode, tokenizer: Tokenizer) -> list[Span]:
 def _loss(episode: Episode, checked: Checked) -> float | None:
     if checked.job.recipe.cluster:  # The model need not fit one machine.
         return None
-    actor = Actor(load_model(checked.job.checkpoint, Role.FORWARD), TrainerConfig(), 1.0)
+    model = load_predictor(checked.job.checkpoint, kernels.find_device(checked.job.recipe.device))
+    actor = Actor(model, TrainerConfig(), 1.0)
     with kernels.core(), torch.no_grad():
         return -fmean(actor.score(actor.pack(episode.segments)).logprobs.tolist())
 

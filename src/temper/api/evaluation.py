@@ -7,10 +7,10 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, TextIO
 
-from temper.api.loading import StrPath, load_engine, open_model, run_to_end
+from temper.api.loading import StrPath, load_engine, open_any_model, run_to_end
 from temper.chat.tokenizer import Tokenizer
-from temper.engine.core import EngineConfig
 from temper.engine.local import LocalEngine
+from temper.engine.stepper import EngineConfig
 from temper.episode import Episode
 from temper.errors import InputError, JobError
 from temper.evaluation.playing import OpenSuite, find_overlap, open_suite
@@ -35,6 +35,7 @@ def evaluate(
     training_data: Sequence[StrPath] = (),
     concurrency: int = 32,
     output: StrPath | None = None,
+    device: str = "auto",
     **settings: Any,
 ) -> Report:
     """`suites` is one suite's table, or the path of a file of suites, of a recipe or of a run's folder.
@@ -54,8 +55,8 @@ def evaluate(
             raise InputError(f'suite "{suite.name}" has a `max_drop`, which needs a baseline to compare with')
     named = [training_data] if isinstance(training_data, str | PathLike) else training_data
     data = find_training_data(fspath(model), [*chosen.training_data, *map(Path, named)])
-    candidate = _Contestant(model, concurrency)
-    rival = None if baseline is None else _Contestant(baseline, concurrency, is_baseline=True)
+    candidate = _Contestant(model, concurrency, device)
+    rival = None if baseline is None else _Contestant(baseline, concurrency, device, is_baseline=True)
 
     async def run(file: TextIO | None) -> Report:
         async with AsyncExitStack() as stack:
@@ -104,16 +105,16 @@ def play_tasks(
 class _Contestant:
     """A model whose weights are in memory only while it plays."""
 
-    def __init__(self, model: StrPath, concurrency: int, *, is_baseline: bool = False) -> None:
+    def __init__(self, model: StrPath, concurrency: int, device: str = "auto", *, is_baseline: bool = False) -> None:
         self.name, self._is_baseline = fspath(model), is_baseline
-        self._config = validated(EngineConfig, max_sequences=concurrency)
-        self._checkpoint = open_model(model)
+        self._config = validated(EngineConfig, max_sequences=concurrency, device=device)
+        self._checkpoint = open_any_model(model)
         self.tokenizer = Tokenizer.load(self._checkpoint.folder)
 
     def check(self, suites: Sequence[OpenSuite]) -> None:
         for suite in suites:
             suite.check(self.name, self.tokenizer, self._checkpoint.config, hint=not self._is_baseline)
-        _ = self._checkpoint.tensors  # A baseline without weights must not fail only after the model has played.
+        _ = self._checkpoint.base_tensors  # A baseline without weights must not fail only after the model has played.
 
     def engine(self) -> LocalEngine:
         return LocalEngine(load_engine(self._checkpoint, self._config))

@@ -13,19 +13,19 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def describe(result: DryRun) -> str:
-    lines = [line for stage in result.stages for line in _stage(stage, result.free_memory)]
-    lines.append("Every row can be used. Nothing was written." if result.ok else "An episode failed: see above.")
+    lines = [line for stage in result.stages for line in _stage(stage)]
+    lines.append("No bad row was found. Nothing was written." if result.ok else "An episode failed: see above.")
     # A row or a model must not steer the terminal.
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines))
 
 
-def _stage(stage: StageTrial, free: int) -> Iterator[str]:
+def _stage(stage: StageTrial) -> Iterator[str]:
     start = f'Stage "{stage.name}": ' if stage.name else ""
     yield f"{start}{stage.steps:,} steps of {stage.algorithm} on {stage.model}"
     yield from stage.notes
     for env in stage.envs:
         yield from ("", *_env(env))
-    if stage.memory:
+    if stage.memory and (free := stage.free_memory) is not None:
         yield f"\nMemory: about {gigabytes(sum(stage.memory.values()))}, and {gigabytes(free)} is free"
         yield from (f"  {gigabytes(size):>9}  {part}" for part, size in stage.memory.items())
     yield ""

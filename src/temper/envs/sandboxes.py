@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 from temper.envs.agents.kit import additions
 from temper.envs.config import EnvConfig
+from temper.envs.rows.encoding import unix_text
 from temper.errors import InputError
 from temper.sandbox import Backend, BuildError, HostsAgents, Image, ImageSpec, Sandbox, open_backend
 
@@ -56,9 +57,9 @@ class Sandboxes:
     async def _build(self, backend: Backend) -> Image:
         path = self._dockerfile
         try:
-            spec = ImageSpec(path.read_text("utf-8-sig"), path.parent) if path else ImageSpec(DEFAULT_DOCKERFILE)
+            spec = ImageSpec(unix_text(path.read_bytes()), path.parent) if path else ImageSpec(DEFAULT_DOCKERFILE)
             image = await backend.build(spec)
-        except (OSError, UnicodeDecodeError, BuildError) as error:
+        except (OSError, UnicodeError, BuildError) as error:
             raise InputError(f"{path or 'the default image'}: {getattr(error, 'strerror', None) or error}") from None
         try:
             return await self.furnish(image)

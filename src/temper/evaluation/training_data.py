@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from temper.envs.harbor.task import find_tasks
-from temper.envs.rows.encoding import as_text, open_utf8
+from temper.envs.rows.encoding import as_text, open_utf8, pieces
 from temper.envs.rows.formats import open_rows
 from temper.envs.rows.hub_name import HubName
+from temper.envs.rows.patterns import files_of, is_pattern
 from temper.envs.rows.protocol import BadRow
 from temper.errors import InputError
 from temper.evaluation.overlap import PromptIndex, texts_in, words
@@ -44,7 +45,7 @@ class _Search(TrainingData):
         self._seen: set[Path] = set()
 
     def named(self, path: Path) -> None:
-        if HubName.of(path):
+        if HubName.of(path) or is_pattern(path):
             self.sources.append(path)
         elif not path.exists():
             raise InputError(f"the training data {path} does not exist")
@@ -72,7 +73,7 @@ class _Search(TrainingData):
         has_episodes = episodes.is_file() and episodes.stat().st_size > 0
         for env in recipe["env"]:
             source = env.get("data") or env.get("tasks")
-            if source and (Path(source).exists() or HubName.in_config(Path(source))):
+            if source and (Path(source).exists() or is_pattern(Path(source)) or HubName.in_config(Path(source))):
                 self.sources.append(Path(source))
                 if not env.get("factory"):
                     continue
@@ -114,7 +115,8 @@ def _texts(source: Path, longest: int) -> Iterator[tuple[str, list[list[str]]]]:
             for file in [*task.glob("instruction.md"), *task.glob("steps/*/instruction.md")]:
                 yield from _pieces(file, longest)
     elif is_text(source) and not HubName.in_config(source):
-        yield from _pieces(source, longest)
+        for file in files_of(source):
+            yield from _pieces(file, longest)
     else:
         with closing(open_rows(source)) as rows:
             for index in range(len(rows)):
@@ -128,6 +130,6 @@ def _pieces(path: Path, longest: int) -> Iterator[tuple[str, list[list[str]]]]:
     """Each starts with the last words of the one before, so that no prompt is cut in two."""
     piece: list[str] = []
     with as_text(open_utf8(path)) as file:
-        while text := file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS):
+        for text in pieces(file, _PIECE_CHARACTERS):
             piece = piece[max(0, len(piece) - longest) :] + words(text)
             yield str(path), [piece]

@@ -10,6 +10,7 @@ from typing import Any, Self
 from pydantic import Field, ValidationError, model_validator
 
 from temper.envs.credentials import VariableName
+from temper.envs.rows.encoding import as_bytes, unix_text
 from temper.errors import InputError
 from temper.serve.tariff import Tariff
 from temper.settings import RecipePath, Settings, explain
@@ -83,7 +84,7 @@ def read_config(file: str | PathLike[str] | None, overrides: Mapping[str, Any]) 
     values: dict[str, Any] = {}
     if file is not None:
         try:
-            values = tomllib.loads(Path(file).read_text(encoding="utf-8-sig"), parse_float=Decimal)
+            values = tomllib.loads(as_bytes(unix_text(Path(file).read_bytes())).decode(), parse_float=Decimal)
         except OSError as error:
             raise InputError(f"cannot read {file}: {error.strerror}") from None
         except (ValueError, RecursionError) as error:

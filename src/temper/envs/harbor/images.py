@@ -13,6 +13,7 @@ from pathlib import Path
 from temper.envs.harbor.config import Environment, Network
 from temper.envs.harbor.installs import Script
 from temper.envs.harbor.task import Step, Task, read_text
+from temper.envs.rows.encoding import as_bytes, unix_text
 from temper.sandbox import Backend, File, Files, Image, ImageSpec, Limits, SandboxSettings
 from temper.sandbox.files import read_tree
 from temper.sandbox.proxy import HostRule
@@ -133,8 +134,10 @@ def _script(folders: Sequence[Path], path: str) -> tuple[Files, Script]:
     files = {name: file for folder in folders for name, file in read_tree(folder, target).items()}
     if path not in files or files[path].kind != "file":
         return files, Script()
-    text = files[path].data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
-    script = Script.read(text, replace_uv=path == TEST_SCRIPT)
+    if b"\r" in files[path].data:  # Then the scripts that it calls were saved on Windows too.
+        called = {name: file for name, file in files.items() if name.endswith(".sh") and file.kind == "file"}
+        files |= {name: dataclasses.replace(file, data=as_bytes(unix_text(file.data))) for name, file in called.items()}
+    script = Script.read(unix_text(files[path].data), replace_uv=path == TEST_SCRIPT)
     return files | {path: File(script.text.encode(errors="surrogateescape"), 0o755)}, script
 
 

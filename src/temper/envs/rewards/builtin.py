@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -91,7 +92,7 @@ def _after_thinking(reply: str) -> str:
 
 
 def _same(given: str, answer: str, ignore_case: bool) -> bool:
-    given, answer = given.strip(), answer.strip()
+    given, answer = (unicodedata.normalize("NFC", text.strip()) for text in (given, answer))
     return given.casefold() == answer.casefold() if ignore_case else given == answer
 
 

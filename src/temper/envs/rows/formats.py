@@ -14,7 +14,7 @@ from temper.envs.rows.protocol import Rows
 from temper.envs.rows.shards import ShardedRows
 from temper.errors import InputError
 
-_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t;,"}
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive; save its table as CSV",

@@ -101,16 +101,16 @@ def _from_rows(
 ) -> Findings:
     if not prompt and (what := _whole_examples(rows[0])):
         return _only_for_sft(data, supervised, what)
-    prompts = prompt or _prompt_columns(rows)
+    prompts = prompt or _as_written(_prompt_columns(rows), rows[0])
     first, used = prompt_in(rows[0], prompts), [prompts] if isinstance(prompts, str) else list(prompts)
-    answer = answer or _answer_column(rows[0], [name.lower() for name in used])
-    if answer:
+    if answer := answer or _answer_column(rows[0], [name.strip().lower() for name in used]):
+        answer = _spelling(answer, rows[0])
         require(rows[0], answer, "for the answer")
     values = [value for row in rows if answer and (value := find(row, answer)) not in (None, "", [])]
     texts = [_text(one) for value in values for one in (value if isinstance(value, list) else [value])]
     kind = _kind(texts)
     if supervised is None:
-        supervised = bool(answer) and (kind is Answers.LONG or answer == "completion")
+        supervised = bool(answer) and (kind is Answers.LONG or str(answer).lower() == "completion")
     if supervised and not answer:
         raise BadRow(f"sft needs --answer-column for the completion; the columns are {listed_columns(rows[0])}")
     env: dict[str, Any] = {"data": data} | _held_out(data) | {"prompt_column": prompts}
@@ -131,8 +131,8 @@ def _whole_examples(first: Row) -> str | None:
     for column in ("messages", "conversations"):
         if isinstance(messages := first.get(column), list) and messages and isinstance(last := messages[-1], dict):
             return "whole conversations" if last.get("role", last.get("from")) in ("assistant", "gpt") else None
-    has_more = any(find(first, name) is not None for name in (*_ANSWERS, "prompt", *_PROMPTS) if name != "text")
-    return "text" if isinstance(first.get("text"), str) and not has_more and len(written_columns(first)) != 2 else None
+    has_more = any(name in first for name in ("prompt", *_PROMPTS) if name != "text") or _answer_column(first, ["text"])
+    return "text" if isinstance(first.get("text"), str) and not has_more else None
 
 
 def _prompt_columns(rows: list[Row]) -> str | tuple[str, ...]:
@@ -149,9 +149,17 @@ def _prompt_columns(rows: list[Row]) -> str | tuple[str, ...]:
     return max(columns, key=lambda name: sum(len(str(row.get(name) or "")) for row in rows))
 
 
+def _as_written(columns: str | tuple[str, ...], row: Row) -> str | tuple[str, ...]:
+    return _spelling(columns, row) if isinstance(columns, str) else tuple(_spelling(name, row) for name in columns)
+
+
+def _spelling(column: str, row: Row) -> str:
+    return next((name for name in row if name.lower() == column), column)
+
+
 def _answer_column(first: Row, prompts: list[str]) -> str | None:
     usual = [name for name in _ANSWERS if name not in prompts and find(first, name) is not None]
-    others = [name for name in written_columns(first) if name.lower() not in prompts]
+    others = [name for name in written_columns(first) if name.strip().lower() not in prompts]
     others = [name for name in others if not _IDENTIFIER.fullmatch(name.lower()) and not isinstance(first[name], dict)]
     alike = [name for name in others if re.search("answer|label|solution|correct|expected", name.lower())]
     return next(iter(usual or alike or (others if len(others) == 1 else [])), None)
