@@ -13,7 +13,7 @@ from temper.report.logs import Log, check_format, decoded
 from temper.report.tokens import Pieces, find_pieces
 
 FILE_NAME = "episodes.jsonl"
-REPLY_CHARS = 200
+EXCERPT_CHARS = 160
 FIRST_IN_LINE = 2000
 """So many flagged episodes, and so many failed ones, go before all others."""
 _CHUNK_BYTES = 400_000
@@ -93,6 +93,7 @@ class Entry(NamedTuple):
     lag: int | None
     masked: int | None
     guard: str | None
+    prompt: str
     reply: str
 
 
@@ -163,16 +164,19 @@ def _entry(offset: int, head: _Head) -> Entry:
     guard = None if not head.flags else "blocked" if any(flag.blocked for flag in head.flags) else "flagged"
     lag = None if oldest is None else head.step - 1 - oldest
     outcome = head.status, head.reward, head.left_out, head.effort, head.group, head.turns
-    derived = tokens, lag, sum(masks) if masks else None, guard, _last_reply(head.transcript)
+    derived = tokens, lag, sum(masks) if masks else None, guard, *_excerpts(head.transcript)
     return Entry(offset, head.step, head.env, head.task, *outcome, *derived)
 
 
-def _last_reply(transcript: Sequence[_Said]) -> str:
-    for message in reversed(transcript):
-        if message.role == "assistant":
-            said = message.content or message.tool_calls or ""
-            return (said if isinstance(said, str) else json.dumps(said, ensure_ascii=False)).strip()[:REPLY_CHARS]
-    return ""
+def _excerpts(transcript: Sequence[_Said]) -> tuple[str, str]:
+    """The start of the user's first message, and of the last reply."""
+    prompt = next((message.content for message in transcript if message.role == "user"), None)
+    reply = next((one.content or one.tool_calls for one in reversed(transcript) if one.role == "assistant"), None)
+    return _excerpt(prompt or ""), _excerpt(reply or "")
+
+
+def _excerpt(said: Any) -> str:
+    return (said if isinstance(said, str) else json.dumps(said, ensure_ascii=False)).strip()[:EXCERPT_CHARS]
 
 
 def as_columns(entries: Sequence[Entry]) -> dict[str, Sequence[Any]]:

@@ -30,7 +30,7 @@ def opening(title: str, summary: bytes | None) -> str:
     policy = {
         "default-src": "'none'",
         "script-src": f"{_hash(plotly)} {_hash(script)}",
-        "style-src": f"{_hash(style)} {_hash('')}",  # Plotly adds its rules to an empty element.
+        "style-src": f"{_hash(style)} 'unsafe-hashes' {_hash('')}",  # Plotly starts from empty ones.
         "img-src": "data:",
         "connect-src": "'self'" if summary is None else "'none'",
         "base-uri": "'none'",
@@ -49,8 +49,7 @@ def opening(title: str, summary: bytes | None) -> str:
 <style>{style}</style>
 <body>
 <noscript>This report needs JavaScript.</noscript>{sheets}
-{"" if summary is None else block("summary", summary)}<script>{plotly}</script>
-<script>{script}</script>
+{"" if summary is None else block("summary", summary)}{block("plotly", plotly.encode())}<script>{script}</script>
 """
 
 

@@ -36,7 +36,7 @@ class Level(NamedTuple):
         middle = sum(row["size"] * row["reward/mean"] for row in rows) / count
         parts = [math.sqrt(row["size"]) * math.hypot(row["reward/std"], row["reward/mean"] - middle) for row in rows]
         spread = math.hypot(*parts) / math.sqrt(count)
-        return cls(middle, spread, count, spread / math.sqrt(count / rows[0]["group"]), rows[-1]["step"])
+        return cls(middle, spread, count, spread / math.sqrt(count / rows[0]["group"]), rows[len(rows) // 2]["step"])
 
     def is_above(self, other: "Level", errors: float) -> bool:
         """By so many standard errors."""

@@ -12,6 +12,7 @@ const theme = (name) => getComputedStyle(document.documentElement).getPropertyVa
 /** Plotly reads tags and links in its labels. */
 const inert = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
+const DOUBLE_CLICK_MS = 350;
 const plots = new Map();
 const watcher = new IntersectionObserver(
   (entries) => {
@@ -24,7 +25,7 @@ const watcher = new IntersectionObserver(
   { rootMargin: "60px" },
 );
 
-/** `build` gives {traces, layout, onclick}. */
+/** `build` gives {traces, layout, scale, onclick}. A zoom lasts until the `scale` changes. */
 function plot(key, height, build) {
   if (!plots.has(key)) plots.set(key, h(".plot"));
   const node = Object.assign(plots.get(key), { build });
@@ -35,13 +36,28 @@ function plot(key, height, build) {
 }
 
 function axis(own) {
-  const lines = { gridcolor: theme("grid"), linecolor: theme("line"), zeroline: false, ticklabelstandoff: 4 };
+  const lines = {
+    gridcolor: theme("grid"),
+    linecolor: theme("line"),
+    zeroline: false,
+    ticks: "",
+    ticklabelstandoff: 4,
+  };
   return { ...lines, exponentformat: "e", ...own };
 }
 
+/** It takes a second to start, so the page is shown first. The policy knows it by its hash. */
+let plotlyLoaded;
+
+async function loadPlotly() {
+  document.head.append(h("script", await unpacked("plotly").text()));
+}
+
 async function draw(node) {
+  await (plotlyLoaded ??= loadPlotly());
   if (!node.isConnected) return;
-  const { traces, layout, onclick } = node.build();
+  const { traces, layout, scale = "", onclick } = node.build();
+  const zoom = node.zoom?.scale === scale ? node.zoom : {};
   const font = { family: theme("sans"), size: 11, color: theme("faint") };
   const whole = {
     font,
@@ -58,30 +74,67 @@ async function draw(node) {
       font: { ...font, size: 12, color: theme("ink") },
       namelength: 48,
     },
-    uirevision: "kept",
     ...layout,
-    xaxis: axis({ showgrid: false, showline: true, spikethickness: -2, spikecolor: theme("faint"), ...layout.xaxis }),
-    yaxis: axis({ nticks: 6, automargin: true, ...layout.yaxis }),
+    xaxis: axis({
+      showgrid: false,
+      showline: true,
+      spikethickness: -2,
+      spikecolor: theme("faint"),
+      ...layout.xaxis,
+      ...zoom.xaxis,
+    }),
+    yaxis: axis({ nticks: 6, automargin: true, ...layout.yaxis, ...zoom.yaxis }),
   };
-  await Plotly.react(node, traces, whole, { displayModeBar: false, responsive: true, showTips: false });
-  node.removeAllListeners("plotly_click");
-  if (onclick) node.on("plotly_click", ({ points }) => onclick(points[0]));
+  await Plotly.react(node, traces, whole, {
+    displayModeBar: false,
+    responsive: true,
+    showTips: false,
+    doubleClick: false,
+  });
+  if (!node.data) return; // Its page was left meanwhile.
+  listen(node, scale, onclick);
   node.dataset.drawn = "";
+}
+
+function listen(node, scale, onclick) {
+  let waiting;
+  const handlers = {
+    plotly_relayout(changes) {
+      if (node.zoom?.scale !== scale) node.zoom = { scale };
+      for (const name of ["xaxis", "yaxis"])
+        if (Object.keys(changes).some((key) => key.startsWith(`${name}.range`)))
+          node.zoom[name] = { range: [...node.layout[name].range], autorange: false };
+    },
+    plotly_click({ points }) {
+      clearTimeout(waiting);
+      if (onclick) waiting = setTimeout(onclick, DOUBLE_CLICK_MS, points[0]);
+    },
+    plotly_doubleclick() {
+      node.zoom = null;
+      setTimeout(() => {
+        clearTimeout(waiting); // Its two clicks are no clicks on a point.
+        draw(node);
+      });
+    },
+  };
+  for (const [name, handler] of Object.entries(handlers)) {
+    node.removeAllListeners(name);
+    node.on(name, handler);
+  }
 }
 
 function forgetUnusedPlots() {
   for (const [key, node] of plots) {
     if (node.isConnected) continue;
     watcher.unobserve(node);
-    Plotly.purge(node);
+    if (node.data) Plotly.purge(node);
     plots.delete(key);
   }
 }
 
 /** `entries` have a name and a colour, and perhaps a dash. */
 function legend(entries) {
-  const mark = ({ colour, dash }) =>
-    dash ? h("span.swatch.dashed", { style: { borderColor: colour } }) : swatch(colour);
+  const mark = ({ colour, dash }) => (dash ? h(`span.stroke.${dash}`) : swatch(colour));
   return h(
     ".legend",
     entries.map((entry) => h("span", mark(entry), entry.name)),

@@ -7,6 +7,7 @@ const CLOCKS = [
   ["elapsed_s", "Minutes"],
 ];
 const SHARE = { tickformat: "~%", hoverformat: ".1%", rangemode: "nonnegative" };
+const DASHES = ["solid", "dot", "dash"];
 const FROM_ZERO = { rangemode: "tozero" };
 
 // `atLeast` keeps a flat or tiny curve in proportion. `diagnosed` are the diagnoses whose steps are shaded.
@@ -59,7 +60,15 @@ const OVERVIEW = [
 ];
 const OF_REWARDS = ["equal_rewards", "reward_fell"];
 
-const envsOf = (stages) => distinct(stages.flatMap((stage) => (stage.recipe.env ?? []).map((env) => env.name)));
+/** Those that have logged something of their own. */
+function envsOf(stages) {
+  const hasLogged = (stage, env) =>
+    stage.curves[`env/${env}/episodes`] || stage.evaluations.some((row) => row.env === env);
+  return distinct(
+    stages.flatMap((stage) => (stage.recipe.env ?? []).map((env) => env.name).filter((env) => hasLogged(stage, env))),
+  );
+}
+
 const isOverlaid = () => report.runs.length > 1;
 
 /** Where a stage's own reading of the chosen clock lies on its run's axis. */
@@ -83,8 +92,9 @@ function smoothed(values) {
 
 /** Stages are set end to end, and their lines are not joined. */
 function metricLine(run, key, look, only = () => true) {
-  const line = { ...look, x: [], y: [], smooth: [], places: [] };
-  for (const stage of run.stages.filter((stage) => stage.curves[key] && only(stage))) {
+  const stages = run.stages.filter((stage) => stage.curves[key] && only(stage));
+  const line = { ...look, stages, x: [], y: [], smooth: [], places: [] };
+  for (const stage of stages) {
     const logged = [...stage.curves[key].keys()].filter((at) => stage.curves[key][at] != null);
     const values = logged.map((at) => stage.curves[key][at]);
     line.x.push(...logged.map((at) => onAxis(stage, stage.curves[viewing.clock][at])), null);
@@ -98,19 +108,20 @@ function metricLine(run, key, look, only = () => true) {
 function heldOutLine(run, env, key, look) {
   const rows = run.stages.flatMap((stage) => {
     const own = stage.evaluations.filter((row) => row.env === env && row[key] != null);
-    return own.length ? [...own.map((row) => ({ ...row, x: stepOnAxis(stage, row.step) })), null] : [];
+    return own.length ? [...own.map((row) => ({ ...row, stage, x: stepOnAxis(stage, row.step) })), null] : [];
   });
   const column = (read) => rows.map((row) => row && read(row));
   const distance = (end) => column((row) => Math.abs((row.interval?.[end] ?? row[key]) - row[key]));
   const errors = { array: distance(1), arrayminus: distance(0) };
-  return { ...look, x: column((row) => row.x), y: column((row) => row[key]), errors, dots: true, raw: true };
+  const stages = distinct(rows.filter(Boolean).map((row) => row.stage));
+  return { ...look, stages, x: column((row) => row.x), y: column((row) => row[key]), errors, dots: true, raw: true };
 }
 
 /** Colours tell runs apart if there are several, and otherwise a chart's lines. */
 function look(run, name, number, lines) {
   if (!isOverlaid()) return { name, colour: colourOf(number) };
-  const dash = [null, "dot", "dash", "dashdot"][number % 4];
-  return { name: lines > 1 ? `${run.name}: ${name}` : run.name, colour: colourOf(run.number), dash };
+  const dash = DASHES[number % DASHES.length];
+  return { name: lines > 1 ? `${run.name}: ${name}` : run.name, kind: name, colour: colourOf(run.number), dash };
 }
 
 function tracesOf(line) {
@@ -179,27 +190,31 @@ function marksOf(diagnosed = [], env = undefined) {
   return marks;
 }
 
+const extent = (stages) => [
+  Math.min(...stages.map((stage) => onAxis(stage, 0))),
+  Math.max(...stages.map((stage) => onAxis(stage, stage.last[viewing.clock]))),
+];
+
 /** Null if no run has any of the lines. */
 function curveCard(spec, lines, height = 180) {
   lines = lines.filter((line) => line.y.length);
   if (!lines.length) return null;
   const build = () => {
     const { shapes, annotations } = marksOf(spec.diagnosed, spec.env);
-    const named = height > 180 ? annotations : [];
-    const end =
-      Math.max(...report.runs.map((run) => run.total[viewing.clock])) / (viewing.clock === "elapsed_s" ? 60 : 1) || 1;
+    const [start, end] = extent(lines.flatMap((line) => line.stages));
+    const margin = 0.015 * (end - start) || 1;
+    const named = height > 180 ? annotations.filter(({ x }) => x >= start && x < end) : [];
     const isFlat = spec.atLeast && lines.every((line) => line.y.every((value) => value <= spec.atLeast));
     const range = isFlat && { range: [-0.04 * spec.atLeast, 1.04 * spec.atLeast], ...spec.whenFlat };
     const layout = {
       shapes,
       annotations: named,
       margin: { l: 46, r: 12, t: named.length ? 18 : 8, b: 26 },
-      uirevision: viewing.clock,
       xaxis: {
-        range: [-0.015 * end, 1.015 * end],
+        range: [start - margin, end + margin],
         hoverformat: ",.1~f",
         exponentformat: "SI",
-        ...(viewing.clock === "step" && end < 6 && { dtick: 1 }),
+        ...(viewing.clock === "step" && end - start < 6 && { dtick: 1 }),
       },
       yaxis: { hoverformat: ".4~g", ...(spec.atLeast && FROM_ZERO), ...spec.yaxis, ...range },
     };
@@ -208,11 +223,20 @@ function curveCard(spec, lines, height = 180) {
     return {
       traces: lines.toReversed().flatMap((line) => tracesOf({ raw: spec.raw, dots: spec.dots, ...line })),
       layout,
+      scale: viewing.clock,
       onclick,
     };
   };
-  const needsLegend = isOverlaid() ? lines.some((line) => line.dash) : lines.length > 1;
-  return card(spec.title, spec.hint, needsLegend && legend(lines), plot(`${spec.env}/${spec.title}`, height, build));
+  // The runs' colours are explained once, above all charts.
+  const kinds = isOverlaid()
+    ? [...new Map(lines.map(({ kind, dash }) => [kind, { name: kind, dash }])).values()]
+    : lines;
+  return card(
+    spec.title,
+    spec.hint,
+    kinds.length > 1 && legend(kinds),
+    plot(`${spec.env}/${spec.title}`, height, build),
+  );
 }
 
 function metricCard(spec) {
@@ -236,7 +260,7 @@ function headlineCards() {
           metricLine(report.runs[0], `env/${env}/reward/mean`, { name: env, colour: colourOf(number) }),
         )
       : report.runs.map((run) => metricLine(run, "reward/mean", look(run, "reward", 0, 1)));
-  const shown = evaluated.slice(0, isOverlaid() ? 4 : PALETTE.length);
+  const shown = evaluated.slice(0, isOverlaid() ? DASHES.length : PALETTE.length);
   const heldOut = (key) =>
     report.runs.flatMap((run) =>
       shown.map((env, number) =>
@@ -427,14 +451,7 @@ const environmentsView = () =>
     "Find an environment",
     40,
     () => envsOf(report.stages),
-    (envs) =>
-      envs.map((env) => {
-        const cards = environmentCards(env);
-        return [
-          h("h2.section", env),
-          cards.length ? h(".grid", cards) : empty("It has logged no reward and no evaluation."),
-        ];
-      }),
+    (envs) => envs.map((env) => [h("h2.section", env), h(".grid", environmentCards(env))]),
   );
 
 function metricsView() {

@@ -21,14 +21,15 @@ function adopt(summary) {
   report = summary;
 }
 
-async function unpacked(id) {
-  if (id !== "summary") await wholePage;
+function unpacked(id) {
   const block = document.getElementById(id);
   if (!block) throw new Error("This file is cut short. Write the report again.");
   const text = block.textContent;
   const bytes = Uint8Array.fromBase64?.(text) ?? bytesOf(atob(text));
-  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).json();
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip")));
 }
+
+const fromBlock = (id) => wholePage.then(() => unpacked(id).json());
 
 function bytesOf(letters) {
   const bytes = new Uint8Array(letters.length);
@@ -43,10 +44,10 @@ async function served(path) {
 }
 
 /** Null if nothing has changed. */
-const newSummary = () => (isLive ? served(`summary/${report?.version ?? "none"}`) : unpacked("summary"));
+const newSummary = async () => (isLive ? served(`summary/${report?.version ?? "none"}`) : unpacked("summary").json());
 
 /** For each stage, its episodes as columns. */
-const listings = () => (isLive ? served(`episodes/${report.epoch}`) : unpacked("episodes"));
+const listings = () => (isLive ? served(`episodes/${report.epoch}`) : fromBlock("episodes"));
 
 /** The episode at a place in a listing, with `pieces`: the text of each token id. Null if the page had no room. */
 async function transcriptOf(stage, listing, at) {
@@ -54,6 +55,6 @@ async function transcriptOf(stage, listing, at) {
   const row = isLive ? at : listing.row[at];
   const chunk = await (isLive
     ? served(`episode/${report.epoch}/${stage}/${row}`)
-    : unpacked(`chunk-${listing.chunk[at]}`));
+    : fromBlock(`chunk-${listing.chunk[at]}`));
   return { ...chunk.episodes[row], pieces: chunk.pieces };
 }

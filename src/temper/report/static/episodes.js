@@ -44,7 +44,7 @@ function matching(columns, filters) {
             : (own.left_out[at] ?? "trained") === use)
       )
         continue;
-      if (text && !own.reply[at].toLowerCase().includes(text)) continue;
+      if (text && !own.reply[at].toLowerCase().includes(text) && !own.prompt[at].toLowerCase().includes(text)) continue;
       places.push([stage, at]);
     }
   });
@@ -86,7 +86,10 @@ function filterForm(columns, onchange) {
     among("Training", "use", uses),
     field("Steps", box("from", "from"), box("to", "to")),
     field("Task", box("task", "")),
-    field("Last reply", h("input", { name: "text", type: "search", placeholder: "in its first 200 characters" })),
+    field(
+      "Prompt or last reply",
+      h("input", { name: "text", type: "search", placeholder: "in their first 160 characters" }),
+    ),
     h("button", { type: "reset" }, "Clear"),
   );
 }
@@ -168,6 +171,7 @@ function episodesView() {
         hasEnvs && h("td", own.env[at]),
         h("td", figure(own.reward[at])),
         h("td", count(own.tokens[at])),
+        h("td.prompt", visible(own.prompt[at])),
         h("td.reply", marks, visible(own.reply[at])),
       );
     });
@@ -176,6 +180,7 @@ function episodesView() {
       hasEnvs && ["env", "Env"],
       ["reward", "Reward"],
       ["tokens", "Tokens"],
+      ["prompt", "Prompt"],
       ["reply", "Last reply"],
     ];
     const scrolled = list.firstChild?.scrollTop;

@@ -151,7 +151,7 @@ function indexSection(job, number) {
         `in ${counted(job.steps.length, "step")}`,
       ),
     tile(
-      "Sequences",
+      "Sequence length",
       figure(job.settings.tokens),
       job.settings.index_topk ? `tokens, of which a query reads ${figure(job.settings.index_topk)}` : "tokens",
     ),

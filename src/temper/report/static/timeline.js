@@ -72,7 +72,6 @@ function timelineCard(stage, lastSteps) {
     const layout = {
       hovermode: "closest",
       barmode: "overlay",
-      uirevision: lastSteps,
       margin: { l: heights.engines ? 130 : 64, r: 12, t: 20, b: 30 },
       xaxis: {
         range: [shown[0].start, shown.at(-1).end],
@@ -158,7 +157,7 @@ function timelineCard(stage, lastSteps) {
         hovertemplate: "%{y}: %{z:.3~g} requests<extra></extra>",
       });
     }
-    return { traces, layout };
+    return { traces, layout, scale: lastSteps };
   };
   const entries = [...PHASES.filter(({ key }) => stage.seconds[key]), ...(heights.episodes ? STATES : [])];
   const hint = heights.episodes

@@ -142,7 +142,8 @@ function tokenChart(episode) {
     const xaxis = x.length <= 24 ? { tickvals: x, ticktext: hovertext, automargin: true } : {};
     return {
       traces: [trace],
-      layout: { hovermode: "closest", uirevision: undefined, bargap: x.length > 100 ? 0 : 0.3, xaxis },
+      scale: episode,
+      layout: { hovermode: "closest", bargap: x.length > 100 ? 0 : 0.3, xaxis },
     };
   });
 }
