@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= runs
 SEED ?= 0
 
-.PHONY: install sandbox demo demo-shell demo-glm demo-pipeline demo-effort demo-agent test lint bench
+.PHONY: install sandbox demo demo-shell demo-glm demo-pipeline demo-effort demo-agent test lint bench gpu-check
 
 install: $(VENV)/.installed
 
@@ -32,6 +32,7 @@ sandbox:
 	sh scripts/install-bubblewrap.sh
 
 test: $(VENV)/.dev sandbox
+	sh scripts/install-chromium.sh
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
@@ -43,6 +44,10 @@ lint: $(VENV)/.dev
 bench: install
 	@test -f "benchmarks/$(NAME).py" || { echo "NAME is one of: $(basename $(notdir $(wildcard benchmarks/*.py)))" >&2; exit 2; }
 	@$(BIN)/python benchmarks/$(NAME).py $(ARGS)
+
+# It takes the environment that there is, so that a machine with torch and no network can run it.
+gpu-check:
+	@sh scripts/gpu-check.sh $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.dev)),$(BIN)/python,$(PYTHON))
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Temper needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -16,9 +16,9 @@ from statistics import median
 from peers import processes
 
 from temper import api
-from temper.api.loading import DEVICE, open_model
+from temper.api.loading import open_model
 from temper.cluster.session import connected
-from temper.engine.core import EngineConfig
+from temper.engine.stepper import EngineConfig
 from temper.generation import Request, RolloutEngine
 from temper.run.cluster import ClusterConfig
 
@@ -45,7 +45,7 @@ async def measure(model: str, repetitions: int) -> dict[int, list[float]]:
 
         routers = {}
         for size in rates:
-            engines = open_engines(placer, ClusterConfig(engines=size), checkpoint, config, DEVICE)
+            engines = open_engines(placer, ClusterConfig(engines=size), checkpoint, config)
             routers[size] = await stack.enter_async_context(engines)
             await tokens_per_s(routers[size], 2 * size, 4, vocab, -1)
         for repetition in range(repetitions):

@@ -83,7 +83,7 @@ def matmul_peak() -> float:
 def time_temper(model: Path, length: int) -> dict[str, float]:
     from temper import kernels
     from temper.api.loading import load_engine, open_model
-    from temper.engine.core import EngineConfig
+    from temper.engine.stepper import EngineConfig
     from temper.generation import Request
     from temper.kernels import _native
 

@@ -22,8 +22,9 @@ from temper import api, kernels
 from temper.api.evaluation import play_tasks
 from temper.api.loading import load_engine, open_model
 from temper.chat.tokenizer import Tokenizer
-from temper.engine.core import Engine, EngineConfig
+from temper.engine.core import Engine
 from temper.engine.drafting import Speculator
+from temper.engine.stepper import EngineConfig
 from temper.episode import Episode
 from temper.generation import Request
 from temper.run.recipe_file import load_recipe

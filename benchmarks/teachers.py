@@ -24,8 +24,9 @@ from peers import processes
 from safetensors.torch import save_file
 
 from temper import kernels
-from temper.api.loading import DEVICE, open_model
+from temper.api.loading import open_model
 from temper.episode import Segment
+from temper.kernels import CPU
 from temper.models.checkpoint import Checkpoint
 from temper.train.config import TrainerConfig
 from temper.train.packing import pack
@@ -61,8 +62,8 @@ class Side:
     def __init__(self, checkpoints: dict[str, Checkpoint], store: TieredStore, segments: list[Segment]) -> None:
         names = list(checkpoints)
         parts = [names[number % len(names)] for number in range(len(segments))]
-        self.teachers, self.store = Teachers(checkpoints, store, DEVICE), store
-        self.batch = pack(segments, TrainerConfig().micro_batch_tokens, DEVICE, parts=parts)
+        self.teachers, self.store = Teachers(checkpoints, store, CPU), store
+        self.batch = pack(segments, TrainerConfig().micro_batch_tokens, CPU, parts=parts)
 
     @kernels.core()
     def score(self) -> dict[str, float]:
@@ -104,8 +105,8 @@ def main() -> None:
             names = maker.map(partial(write_teacher, model.folder, folder), range(TEACHERS))
             checkpoints = {name: open_model(folder / name) for name in names}
         with (
-            closing(TieredStore(Budgets(size, 0, 0), folder, DEVICE)) as one,
-            closing(TieredStore(Budgets(IN_MEMORY * size, 0, TEACHERS * size), folder, DEVICE)) as eight,
+            closing(TieredStore(Budgets(size, 0, 0), folder, CPU)) as one,
+            closing(TieredStore(Budgets(IN_MEMORY * size, 0, TEACHERS * size), folder, CPU)) as eight,
         ):
             sides = {"resident": Side({"0": checkpoints["0"]}, one, segments)}
             alone = [sides["resident"].score() for _ in range(2)][-1]

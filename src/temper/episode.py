@@ -107,7 +107,7 @@ class Episode:
     is_repeat: bool = False
     """A copy that fills the place of a failed member of its group."""
     left_out: str | None = None
-    """Why it was not trained: "error", "no_reward", "broken_group" or "equal_rewards"."""
+    """Why it was not trained: "error", "no_reward", "stale", "broken_group" or "equal_rewards"."""
     turns: int = 0
     compactions: int = 0
     draft_rounds: int = 0

@@ -15,13 +15,14 @@ from temper.cluster.engines import WorkerEngine
 from temper.cluster.weights import Kept, KeptWeights
 from temper.cluster.workers import Worker, WorkerLost
 from temper.engine.buckets import fill_buckets
-from temper.engine.core import EngineConfig, cache_bytes_per_token
+from temper.engine.core import cache_bytes_per_token
 from temper.engine.host import BASE, EngineHost
 from temper.engine.router import Router, RouterConfig
+from temper.engine.stepper import EngineConfig
 from temper.errors import JobError
 from temper.generation import Request, Sampling
 from temper.models.checkpoint import Checkpoint
-from tests.support.models import CPU, VOCAB, add_parts, make_engine, random_tokens, run, save_tiny
+from tests.support.models import VOCAB, add_parts, make_engine, random_tokens, run, save_tiny
 
 
 class Wire:
@@ -73,9 +74,7 @@ async def routed(folder, size, engine=None, **settings):
 
     async def start(_=None):
         config = EngineConfig(cache_tokens=8192, **engine or {})
-        wires.append(
-            wire := Wire(f"engine {len(wires)}", EngineHost(Checkpoint(str(folder)).stored_config, config, CPU))
-        )
+        wires.append(wire := Wire(f"engine {len(wires)}", EngineHost(Checkpoint(str(folder)).stored_config, config)))
         member = WorkerEngine(wire, await wire.call("context_length"))
         await member.load(kept(folder, BASE), BASE)
         return member
@@ -198,10 +197,10 @@ def test_engines_on_one_node_share_its_memory_but_each_holds_a_context(tiny, mon
     model = Checkpoint(str(tiny)).stored_config
     monkeypatch.setattr("temper.engine.host.usable_cores", lambda: 1 << 20)
     monkeypatch.setattr(
-        "temper.engine.host.available_memory", lambda: 4 * 8 * model.context_length * cache_bytes_per_token(model)
+        "temper.kernels.devices.available_memory", lambda: 4 * 8 * model.context_length * cache_bytes_per_token(model)
     )
     for engines, contexts in ((1, 8), (4, 2), (64, 1)):
-        host = EngineHost(model, EngineConfig(), CPU, engines)
+        host = EngineHost(model, EngineConfig(), engines=engines)
         assert asyncio.run(host.heartbeat())["cache_pages"] == contexts * model.context_length // 16
         asyncio.run(host.close())
 

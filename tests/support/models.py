@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from temper.api.loading import load_engine, open_model
-from temper.engine.core import EngineConfig
+from temper.engine.stepper import EngineConfig
 from temper.episode import Segment
 from temper.kernels import Role
 from temper.models.checkpoint import Checkpoint, stored_shapes

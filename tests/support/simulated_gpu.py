@@ -7,7 +7,6 @@ and a CUDA graph plays the very calls that it captured. Streams, timing and the 
 
 import contextlib
 import threading
-import types
 
 import pytest
 import torch
@@ -111,7 +110,8 @@ class _Devices(TorchFunctionMode):
             _refuse_in_capture(name)
         result = _mark(func(*args, **kwargs), gpu)
         if name in ("empty", "new_empty", "empty_like"):
-            result.untyped_storage().fill_(0xFF if result.is_floating_point() else 0x7F)
+            with torch._C._DisableTorchDispatch():
+                result.untyped_storage().fill_(0xFF if result.is_floating_point() else 0x7F)
         return result
 
 
@@ -159,6 +159,14 @@ class _Graph(TorchDispatchMode):
                 call()
 
 
+class _Stream:
+    def __init__(self, device=None):
+        pass
+
+    def synchronize(self):
+        _refuse_in_capture("a wait")
+
+
 def _launch(kernel, *arguments, **options):
     with torch._C.DisableTorchFunction():
         if {_gpu_of(one) for one in _tensors(arguments)} != {_thread.current}:
@@ -187,18 +195,17 @@ def _in_simulation(function):
     return run
 
 
-def _run_backward(outputs, *args, _run=torch.autograd._engine_run_backward, **kwargs):
+def _run_backward(outputs, grads, *args, _run=torch.autograd._engine_run_backward, **kwargs):
     before, _thread.is_in_call = _thread.is_in_call, False
     try:
         with _Backward(_gpu_of(outputs[0])):
-            return _in_simulation(_run)(outputs, *args, **kwargs)
+            return _in_simulation(_run)(outputs, _mark(grads, _gpu_of(outputs[0])), *args, **kwargs)
     finally:
         _thread.is_in_call = before
 
 
 @contextlib.contextmanager
 def simulated_gpu():
-    stream = types.SimpleNamespace(synchronize=lambda: _refuse_in_capture("a wait"))
     cuda = {
         "is_available": lambda: True,
         "is_bf16_supported": lambda *_, **__: True,
@@ -209,12 +216,13 @@ def simulated_gpu():
         "mem_get_info": lambda *_: (FREE_BYTES, FREE_BYTES),
         "memory_reserved": lambda *_: 0,
         "memory_allocated": lambda *_: 0,
-        "empty_cache": lambda: None,
+        "max_memory_allocated": lambda *_: 0,
+        **dict.fromkeys(("empty_cache", "synchronize", "reset_peak_memory_stats"), lambda *_: None),
         "device": _current,
         "stream": contextlib.nullcontext,
         "graph_pool_handle": object,
         "CUDAGraph": _Graph,
-        **dict.fromkeys(("Stream", "default_stream", "current_stream"), lambda *_: stream),
+        **dict.fromkeys(("Stream", "default_stream", "current_stream"), _Stream),
     }
     with pytest.MonkeyPatch.context() as patch, _Devices():
         interpreter.mend(patch)

@@ -7,14 +7,15 @@ from contextlib import asynccontextmanager
 from temper.api.loading import load_engine
 from temper.api.placement import Placement
 from temper.chat.tokenizer import Tokenizer
-from temper.engine.core import EngineConfig
 from temper.engine.local import LocalEngine
 from temper.engine.remote.meaning import TEXT, Examiner
 from temper.engine.remote.pool import open_remote
+from temper.engine.stepper import EngineConfig
 from temper.envs.credentials import bearer
 from temper.generation import RolloutEngine
-from temper.models.checkpoint import Checkpoint
+from temper.models.files import ModelFiles
 from temper.run.recipe import Recipe
+from temper.train.learner import Learner
 from temper.train.protocol import Trainer
 
 _MARGIN_TOKENS = 16
@@ -26,7 +27,7 @@ log = logging.getLogger("temper")
 @asynccontextmanager
 async def open_engine(
     recipe: Recipe,
-    checkpoint: Checkpoint,
+    checkpoint: ModelFiles,
     tokenizer: Tokenizer,
     trainer: Trainer,
     placement: Placement,
@@ -37,7 +38,9 @@ async def open_engine(
     if remote := recipe.remote:
         headers, routes, vocab = bearer(remote.api_key_env), own.routing_replay, checkpoint.config.vocab_size
         examiner = Examiner(trainer.logprobs, tokenizer.encode(TEXT), recipe.rollout.sampling, remote.max_gap, vocab)
-        async with open_remote(remote, checkpoint, examiner, headers=headers, routes=routes) as router:
+        async with open_remote(
+            remote, checkpoint, examiner, headers=headers, routes=routes, lora=recipe.lora
+        ) as router:
             if router.context_length < longest - _MARGIN_TOKENS:
                 told = f"The servers' context of {router.context_length:,} tokens cuts episodes of up to {longest:,}"
                 log.warning("%s. Raise theirs, or set rollout.context_tokens.", told)
@@ -45,5 +48,6 @@ async def open_engine(
     elif placed := await placement.engines(checkpoint, own):
         yield placed
     else:
-        with LocalEngine(load_engine(checkpoint, own)) as engine:
+        lender = trainer.actor.model if recipe.engine_shares_base and isinstance(trainer, Learner) else None
+        with LocalEngine(load_engine(checkpoint, own, recipe.lora, lender)) as engine:
             yield engine

@@ -12,7 +12,7 @@ from pydantic import Field, ValidationError
 
 from temper import kernels
 from temper.api.jobs import Output, corpus_for, load_with_new_parts, sample_of
-from temper.api.loading import DEVICE, StrPath, load_model, open_model
+from temper.api.loading import StrPath, load_model, open_model
 from temper.episode import Segment
 from temper.errors import InputError
 from temper.indexshare.calibration import Calibration, trace_bytes
@@ -119,7 +119,7 @@ def index_search(model: StrPath, data: StrPath, out: StrPath, **settings: Any) -
             f"keeping {keep} Full layers needs as many in the model ({start.count(FULL)}), and no more blocks"
         )
     with corpus_for(checkpoint, data, searching.tokens) as corpus:
-        batch = pack(corpus.sample(searching.sequences), searching.tokens, DEVICE)
+        batch = pack(corpus.sample(searching.sequences), searching.tokens, kernels.find_device())
     _check_selects(1 + max(int(micro.inputs.layout.positions.max()) for micro in batch.micro_batches), indexer)
     weights, activations = model_bytes(LanguageModel(config), Role.FORWARD), trace_bytes(config, batch.computed_tokens)
     check_fits("the search", {"weights": weights, "activations": activations}, "Lower --sequences or --tokens.")

@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from temper import kernels
-from temper.api.loading import DEVICE, StrPath
+from temper.api.loading import StrPath
 from temper.chat.tokenizer import Tokenizer
 from temper.episode import Segment
 from temper.errors import InputError, JobError
@@ -25,6 +24,7 @@ from temper.models.checkpoint import Checkpoint, stored_shapes
 from temper.models.config import ModelConfig
 from temper.models.initial import missing_tensors
 from temper.models.module import Model
+from temper.models.tensors import Shapes
 from temper.run.corpus import Corpus, open_corpus
 from temper.run.prompts import TokenLimits
 
@@ -41,11 +41,12 @@ class Output:
         self.progress = self.folder.with_name(f"{self.folder.name}.progress")
 
     @contextmanager
-    def claimed(self, config: ModelConfig, dtype: torch.dtype) -> Iterator[None]:
+    def claimed(self, model: ModelConfig | Shapes, dtype: torch.dtype) -> Iterator[None]:
         """For a job that will write this model."""
         with locked(self.folder.with_name(f".{self.folder.name}.lock"), self.folder):
             self._check_empty()
-            needed = sum(map(math.prod, stored_shapes(config).values())) * dtype.itemsize
+            shapes = stored_shapes(model) if isinstance(model, ModelConfig) else model
+            needed = sum(map(math.prod, shapes.values())) * dtype.itemsize
             if needed > (free := shutil.disk_usage(self.folder.parent).free):
                 raise InputError(f"{self.folder} needs {gigabytes(needed)} of disk, but {gigabytes(free)} is free")
             try:
@@ -90,4 +91,4 @@ def load_with_new_parts(model: M, role: Role | Callable[[Weight], Role], checkpo
     """Weights that the checkpoint lacks start at random."""
     stored = checkpoint.tensors
     new: dict[str, Tensor] = missing_tensors(model.shapes(), stored, seed)
-    return model.allocate(role, DEVICE).load(ChainMap(new, stored))  # type: ignore[arg-type]
+    return model.allocate(role, kernels.find_device()).load(stored, new)

@@ -13,13 +13,14 @@ from temper.api.algorithms import plain_algorithm
 from temper.api.engines import open_engine
 from temper.api.placement import Placement
 from temper.chat.tokenizer import Tokenizer
-from temper.engine.core import EngineConfig, cache_bytes_per_token
+from temper.engine.core import cache_bytes_per_token
+from temper.engine.stepper import EngineConfig
 from temper.envs.config import EnvConfig
 from temper.envs.load import open_env
 from temper.envs.protocol import Progress, TaskSet
 from temper.generation import RolloutEngine
 from temper.kernels import PAGE_TOKENS
-from temper.models.checkpoint import Checkpoint
+from temper.models.files import ModelFiles
 from temper.rollout.config import RolloutConfig
 from temper.rollout.thread import Policy
 from temper.run.demonstrations import Demonstrations, Passages, open_supervised
@@ -34,13 +35,14 @@ from temper.schedule.scheduler import Scheduler
 from temper.train.protocol import Trainer
 from temper.train.sft import SftConfig
 
+ADAPTER = "adapter"
 Rows = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe
-    checkpoint: Checkpoint
+    checkpoint: ModelFiles
     tokenizer: Tokenizer
     progress: Progress
     stack: AsyncExitStack
@@ -54,10 +56,15 @@ class Job:
         return TokenLimits(context_length or self.context_length, self.checkpoint.config.vocab_size)
 
     def export(self, trainer: Trainer, folder: Path) -> None:
-        """Writes the trainer's policy as a model that transformers loads."""
-        self.checkpoint.export(trainer.weights(), folder)
-        if self.recipe.rollout.effort:
-            self.tokenizer.save_templates(folder)
+        """Writes the trainer's policy as a model that transformers loads, and any adapters apart as well."""
+        weights, folders = trainer.weights(), [folder]
+        if lora := self.recipe.lora:
+            folders.append(folder / ADAPTER)
+            self.checkpoint.export_adapter(weights, lora, folder / ADAPTER)
+            weights = self.checkpoint.merged(weights, lora)
+        self.checkpoint.export(weights, folder)
+        for one in folders if self.recipe.rollout.effort else ():
+            self.tokenizer.save_templates(one)
 
 
 class Parts(NamedTuple):
@@ -128,8 +135,13 @@ class Sampled:
         """A cache that holds the episodes in flight. Old prefixes would fill a larger one, to no use."""
         config = self._recipe.engine
         wanted = max(self._job.context_length, self._recipe.in_flight * (self._longest + PAGE_TOKENS))
-        affordable = self._longest + spare_bytes // 3 // cache_bytes_per_token(self._job.checkpoint.config)
-        return config.model_copy(update={"cache_tokens": config.cache_tokens or min(wanted, affordable)})
+        affordable = self._longest + spare_bytes // cache_bytes_per_token(self._job.checkpoint.config)
+        return config.model_copy(
+            update={
+                "cache_tokens": config.cache_tokens or min(wanted, affordable),
+                "device": self._recipe.engine_device,
+            }
+        )
 
     async def _evaluate(self, _: Trainer) -> Rows:
         recipe, rows = self._recipe, []

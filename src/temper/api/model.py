@@ -1,4 +1,4 @@
-"""`model info`, `init` and `diff`."""
+"""`model info`, `init`, `merge` and `diff`."""
 
 import math
 from dataclasses import dataclass
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from temper.api.jobs import Output
-from temper.api.loading import StrPath, open_model
+from temper.api.loading import StrPath, open_any_model, open_model
 from temper.chat.tokenizer import FILES, Tokenizer
 from temper.engine.core import cache_bytes_per_token
 from temper.errors import InputError
 from temper.kernels import Experts
-from temper.models.checkpoint import Checkpoint, copy_files, stored_shapes
+from temper.models.checkpoint import Checkpoint, stored_shapes
 from temper.models.decoder import LanguageModel
+from temper.models.files import copy_files
 from temper.models.hub import fetch
 from temper.models.initial import initial_tensor
 from temper.run.memory import check_fits
@@ -97,10 +98,20 @@ def model_init(config: StrPath, out: StrPath, *, tokenizer: StrPath | None = Non
     def get(name: str) -> Tensor:
         return initial_tensor(name, shapes[name], source.config.initializer_range, seed)
 
-    with output.claimed(source.config, dtype), output.writing() as folder:
+    with output.claimed(shapes, dtype), output.writing() as folder:
         source.write(source.config, get, dtype, folder, companions=False)
         copy_files(words, FILES, folder)
     return model_info(output.folder)
+
+
+def model_merge(adapter: StrPath, out: StrPath) -> Path:
+    """The adapter names its base."""
+    source, output = open_any_model(adapter), Output(out)
+    if source.adapter is None:
+        raise InputError(f"{source.name} is a whole model, not an adapter. A run with [lora] has one in final/adapter")
+    with output.claimed(source.base_tensors.shapes, source.dtype), output.writing() as folder:
+        source.export({}, folder)
+    return output.folder
 
 
 def model_diff(first: StrPath, second: StrPath) -> ModelDiff:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from temper import kernels
 from temper.api.loading import StrPath, load_drafter, load_model, open_model
-from temper.engine.core import Engine, EngineConfig
+from temper.engine.core import Engine
+from temper.engine.stepper import EngineConfig
 from temper.episode import Segment
 from temper.errors import InputError
 from temper.generation import Request, Sampling
@@ -44,6 +45,7 @@ def parity(
     temperature: float = 1.0,
     top_p: float = 1.0,
     seed: int = 0,
+    device: str = "auto",
 ) -> Parity:
     """Sample after random prompts of mixed lengths with shared prefixes, and score that as training does."""
     sampling, checkpoint = validated(Sampling, temperature=temperature, top_p=top_p), open_model(model)
@@ -55,8 +57,11 @@ def parity(
     others = [stem[: rng.randint(0, longest // 2)] + rng.choices(vocabulary, k=longest) for _ in range(sequences - 1)]
     prompts = [stem, *(prompt[: rng.randint(1, longest)] for prompt in others)]
     requests = [Request(prompt, new_tokens, sampling, seed + n) for n, prompt in enumerate(prompts)]
-    actor = Actor(load_model(checkpoint, Role.TRAINED), TrainerConfig(), temperature)
-    return compare(load_model(checkpoint, Role.FORWARD), actor, requests, load_drafter(checkpoint, _ENGINE))
+    on = kernels.find_device(device)
+    actor = Actor(
+        load_model(checkpoint, Role.FORWARD if checkpoint.adapter else Role.TRAINED, on), TrainerConfig(), temperature
+    )
+    return compare(load_model(checkpoint, Role.FORWARD, on), actor, requests, load_drafter(checkpoint, _ENGINE, on))
 
 
 @kernels.core()
@@ -67,7 +72,7 @@ def compare(model: LanguageModel, actor: Actor, requests: list[Request], drafter
     scored = actor.score(actor.pack(segments)).logprobs.tolist()
     gaps = [abs(a - b) for a, b in zip(sampled, scored, strict=True)]
     first = _first_difference(model, actor, requests) if max(gaps) else None
-    return Parity(fmean(gaps), max(gaps), len(gaps), first, kernels.active_path())
+    return Parity(fmean(gaps), max(gaps), len(gaps), first, kernels.kernels_name(model.device))
 
 
 def _sample(engine: Engine, requests: list[Request]) -> list[Segment]:
@@ -80,6 +85,7 @@ def _sample(engine: Engine, requests: list[Request]) -> list[Segment]:
 def _first_difference(model: LanguageModel, actor: Actor, requests: list[Request]) -> str:
     with _row_hashes(model) as engine_rows:
         segments = _sample(Engine(model, _ENGINE, recorded=False), requests)
+    assert isinstance(actor.model, Backbone)
     with _row_hashes(actor.model) as trainer_rows:
         actor.score(actor.pack(segments))
     return next((f"model.layers.{n}" for n, rows in enumerate(trainer_rows) if rows != engine_rows[n]), "lm_head")

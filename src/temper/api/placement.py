@@ -5,14 +5,20 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from temper.api.loading import DEVICE, check_engine
+import torch
+
+from temper import kernels
+from temper.api.loading import check_engine
 from temper.api.trainers import open_learner, open_rank
 from temper.cluster.session import check_installed, job_placer
-from temper.engine.core import EngineConfig
+from temper.engine.stepper import EngineConfig
 from temper.envs.protocol import Progress, TaskSet
+from temper.errors import InputError
 from temper.generation import RolloutEngine
 from temper.models.checkpoint import Checkpoint
+from temper.models.files import ModelFiles
 from temper.run.recipe import Recipe
+from temper.train.algorithm import RlConfig
 from temper.train.protocol import Trainer
 from temper.train.store import Budgets
 
@@ -23,6 +29,22 @@ if TYPE_CHECKING:
 def check_placement(recipe: Recipe) -> None:
     if recipe.cluster:
         check_installed()
+        _private_gpus(recipe)
+
+
+def _private_gpus(recipe: Recipe) -> int:
+    """Those that a cluster on this machine is to have."""
+    cluster = recipe.cluster
+    if cluster is None or cluster.address or kernels.find_device(recipe.device).type != "cuda":
+        return 0
+    engines = cluster.engines if isinstance(recipe.algorithm, RlConfig) and recipe.remote is None else 0
+    needed, count = cluster.trainers * cluster.trainer_gpus + engines * cluster.engine_gpus, torch.cuda.device_count()
+    if needed > count + 1e-6:
+        raise InputError(
+            f"the cluster's workers take {needed:g} GPUs, and this machine has {count}. Have fewer workers, "
+            'lower cluster.trainer_gpus and cluster.engine_gpus, or set device = "cpu"'
+        )
+    return count
 
 
 class Placement:
@@ -32,26 +54,35 @@ class Placement:
 
     @classmethod
     async def open(cls, recipe: Recipe, stack: AsyncExitStack) -> Self:
-        placer = await stack.enter_async_context(job_placer(recipe.cluster)) if recipe.cluster else None
-        return cls(recipe, stack, placer)
+        if recipe.cluster is None:
+            return cls(recipe, stack, None)
+        placer = await stack.enter_async_context(job_placer(recipe.cluster, _private_gpus(recipe)))
+        wanted = kernels.wanted_device(recipe.device)
+        on_gpus = placer.has_gpus() if wanted == "auto" else wanted != "cpu"  # This machine may have none.
+        return cls(recipe.model_copy(update={"device": "cuda" if on_gpus else "cpu"}), stack, placer)
 
-    async def trainer(self, checkpoint: Checkpoint, budgets: Budgets | None, out: Path) -> Trainer:
+    async def trainer(self, checkpoint: ModelFiles, budgets: Budgets | None, out: Path) -> Trainer:
         if self._cluster is None:
             return self._stack.enter_context(open_learner(self._recipe, budgets))
         from temper.cluster.trainers import ClusterTrainer
 
         opening = partial(open_rank, self._recipe, out=out)
-        return await ClusterTrainer.start(*self._cluster, opening, DEVICE, checkpoint.dtype)
+        return await ClusterTrainer.start(*self._cluster, opening, torch.device(self._recipe.device), checkpoint.dtype)
 
-    async def engines(self, checkpoint: Checkpoint, config: EngineConfig) -> RolloutEngine | None:
+    async def engines(self, checkpoint: ModelFiles, config: EngineConfig) -> RolloutEngine | None:
         """The cluster's, behind their router. None without a cluster."""
         if self._cluster is None:
             return None
         from temper.cluster.engines import open_engines
 
+        assert isinstance(checkpoint, Checkpoint)
         check_engine(checkpoint, config)
-        config = self._recipe.engine if self._cluster[1].address else config  # There each sizes its own cache.
-        return await self._stack.enter_async_context(open_engines(*self._cluster, checkpoint, config, DEVICE))
+        recipe = self._recipe
+        config = (
+            recipe.engine if self._cluster[1].address or recipe.device == "cuda" else config
+        )  # Each sizes its own cache.
+        config = config.model_copy(update={"device": recipe.device})
+        return await self._stack.enter_async_context(open_engines(*self._cluster, checkpoint, config, recipe.lora))
 
     async def environments(
         self, tasks: list[TaskSet], held_out: list[TaskSet], progress: Progress

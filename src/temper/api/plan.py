@@ -16,8 +16,8 @@ from temper.envs.load import open_env
 from temper.envs.protocol import Progress
 from temper.errors import InputError
 from temper.machine import gigabytes
-from temper.models.checkpoint import read_json
 from temper.models.config import ModelConfig
+from temper.models.tensors import read_json
 from temper.plan.hardware import PRESETS, Hardware
 from temper.plan.layout import Job, Layout
 from temper.plan.measure import measure
@@ -178,7 +178,9 @@ def _own_layout(job: Job) -> Layout | None:
         cores = {"trainer_devices": cluster.trainer_cpus, "engine_devices": cluster.engine_cpus}
         return Layout(trainers=cluster.trainers, engines=cluster.engines, **(cores if job.hardware.cpu else {}))
     cores_here = min(job.hardware.devices, job.hardware.node_devices)
-    return Layout(one_process=True, engine_devices=cores_here) if job.hardware.cpu else None
+    if job.hardware.cpu:
+        return Layout(one_process=True, engine_devices=cores_here)
+    return Layout(one_process=job.recipe.engine.device in ("auto", job.recipe.device))
 
 
 def _too_small(job: Job) -> str:

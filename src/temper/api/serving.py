@@ -9,12 +9,12 @@ from os import fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from temper.api.loading import StrPath, load_engine, open_model, run_to_end
+from temper.api.loading import StrPath, load_engine, open_any_model, run_to_end
 from temper.api.online import learning
 from temper.chat.tokenizer import Tokenizer
-from temper.engine.core import EngineConfig
 from temper.engine.local import LocalEngine
 from temper.engine.remote.receiving import Receiver
+from temper.engine.stepper import EngineConfig
 from temper.errors import InputError, JobError
 from temper.run.listener import Listener
 from temper.run.online_recipe import load_online_recipe
@@ -32,6 +32,7 @@ def serve(
     config: StrPath | None = None,
     overrides: Sequence[str] = (),
     *,
+    device: str = "auto",
     on_ready: Callable[[str], None] | None = None,
     listener: Listener | None = None,
     **settings: Any,
@@ -55,6 +56,10 @@ def serve(
         raise JobError(f"the engine failed: {server.engine.failure}")
 
     checked = read_config(config, settings)
+    if device != "auto" and checked.learn:
+        overrides = [f"device={device}", *overrides]
+    elif device != "auto":
+        checked = checked.model_copy(update={"engine": checked.engine | {"device": device}})
     run_to_end(run())
 
 
@@ -87,7 +92,7 @@ async def serving(
             learner = await stack.enter_async_context(learning(recipe, config.learn, listener or Listener()))
             checkpoint, tokenizer, engine = learner.job.checkpoint, learner.job.tokenizer, learner.engine
         else:
-            checkpoint = open_model(model)
+            checkpoint = open_any_model(model)
             tokenizer = Tokenizer.load(checkpoint.folder)
             engine = stack.enter_context(LocalEngine(load_engine(checkpoint, engine_config)))
         served = Model(

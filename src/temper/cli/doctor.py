@@ -10,7 +10,13 @@ from temper.cli.options import Json
 from temper.cli.output import print_result
 from temper.machine import available_memory, gigabytes
 
-_EXTRAS = {"mcp": "tools from MCP servers", "ray": "a [cluster] table", "reasoning-gym": "importing its puzzles"}
+_EXTRAS = {
+    "mcp": "tools from MCP servers",
+    "ray": "a [cluster] table",
+    "reasoning-gym": "importing its puzzles",
+    "tensorboard": "trackers.tensorboard",
+    "wandb": "trackers.wandb",
+}
 _BUILD = "Reinstall Temper with a C++20 compiler (GCC 12 or Clang 15, or newer) on the PATH."
 
 
@@ -25,7 +31,7 @@ class Check:
 
 def doctor(json: Json = False) -> None:
     """Check kernels, sandbox, devices and extras."""
-    checks = [_kernels(), _sandbox(), _devices(), *_extras()]
+    checks = [_kernels(), _sandbox(), *_devices(), *_extras()]
     lines = [
         f"{'ok' if check.ok else 'FAILED' if check.required else 'absent':7}{check.name}: {check.detail}"
         + (f"\n{'':7}{check.remedy}" if check.remedy else "")
@@ -41,6 +47,8 @@ def _kernels() -> Check:
         from temper import kernels
     except ImportError as error:
         return Check("kernels", False, str(error), _BUILD, required=True)
+    if not kernels.paths():
+        return Check("kernels", False, "those for CPUs are not built", _BUILD, required=bool(kernels.gpu_obstacle()))
     detail = f"{kernels.active_path()} on {kernels.threads()} threads; this CPU runs {', '.join(kernels.paths())}"
     slower = kernels.active_path() != kernels.paths()[0]
     return Check("kernels", True, detail, "Unset TEMPER_KERNELS for the fastest." if slower else "", required=True)
@@ -53,14 +61,24 @@ def _sandbox() -> Check:
     return Check("sandbox", diagnosis.works, diagnosis.detail, diagnosis.remedy)
 
 
-def _devices() -> Check:
+def _devices() -> Iterator[Check]:
     try:
         import torch
+
+        from temper import kernels
     except ImportError as error:
-        return Check("devices", False, str(error), "Install torch: see pytorch.org/get-started.", required=True)
-    detail = f"CPU with {gigabytes(available_memory())} free, torch {torch.__version__}"
-    note = "There is a GPU, but Temper runs on CPUs only." if torch.cuda.is_available() else ""
-    return Check("devices", True, detail, note, required=True)
+        yield Check("devices", False, str(error), "Install torch: see pytorch.org/get-started.", required=True)
+        return
+    detail = (
+        f'CPU with {gigabytes(available_memory())} free, torch {torch.__version__}; "auto" is {kernels.wanted_device()}'
+    )
+    yield Check("devices", True, detail.removesuffix('; "auto" is auto'), required=True)
+    for index in range(max(1, torch.cuda.device_count())):
+        if obstacle := kernels.gpu_obstacle(index):
+            yield Check("gpu", False, obstacle, "Temper runs on the CPU instead.")
+        else:
+            free = kernels.free_memory(gpu := torch.device("cuda", index))
+            yield Check(str(gpu), True, f"{kernels.kernels_name(gpu)}, with {gigabytes(free)} free")
 
 
 def _extras() -> Iterator[Check]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from temper.cli.options import Concurrency, Json, Model, Tools
+from temper.cli.options import Concurrency, Device, Json, Model, Tools
 from temper.cli.output import print_result, stdout_to_stderr
 from temper.errors import InputError
 
@@ -51,6 +51,7 @@ def evaluate(
     top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens; 0 is all.")] = None,
     seed: Annotated[int | None, Option(help="The same seed gives the same tokens. By default 0.")] = None,
     concurrency: Concurrency = 32,
+    device: Device = "auto",
     output: Annotated[Path | None, Option(help="A JSONL file for the episodes.")] = None,
     json: Json = False,
 ) -> None:
@@ -81,6 +82,7 @@ def evaluate(
             only=only or (),
             training_data=training_data or (),
             concurrency=concurrency,
+            device=device,
             output=output,
             **settings,
         )

@@ -8,6 +8,7 @@ from typer import Exit, Option
 
 from temper.cli.options import (
     Concurrency,
+    Device,
     DraftSteps,
     Json,
     MaxNewTokens,
@@ -23,8 +24,10 @@ from temper.cli.output import print_result
 
 def generate(
     model: Model,
-    input: Annotated[Path, Option(help="JSONL rows with prompt_ids, or a prompt of text or messages.")],
+    input: Annotated[Path, Option(help="Rows with prompt_ids, or a prompt of text or messages.")],
     output: Output,
+    chat: Annotated[bool, Option("--chat", help="Make text prompts user messages.")] = False,
+    prompt_column: Annotated[str | None, Option(help="By default, prompt.")] = None,
     max_new_tokens: MaxNewTokens = 256,
     temperature: Temperature = 1.0,
     top_p: TopP = 1.0,
@@ -35,6 +38,7 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="Text that ends a reply. May be repeated.")] = None,
     draft_steps: DraftSteps = None,
     draft_vocab: Annotated[int | None, Option(help="Draft from the first so many ids, and recent tokens.")] = None,
+    device: Device = "auto",
     json: Json = False,
 ) -> None:
     """Generate a reply to each row of a file."""
@@ -54,6 +58,9 @@ def generate(
         stop=tuple(stop or ()),
         draft_steps=draft_steps,
         draft_vocab=draft_vocab,
+        chat=chat,
+        prompt_column=prompt_column,
+        device=device,
     )
     rate = f"{result.output_tokens:,} tokens in {result.seconds:.1f} s"
     rate += f", acceptance length {result.acceptance_length:.2f}" if result.acceptance_length else ""
@@ -62,15 +69,16 @@ def generate(
 
 def score(
     model: Model,
-    input: Annotated[Path, Option(help="JSONL rows with prompt_ids and output_ids.")],
+    input: Annotated[Path, Option(help="Rows with prompt_ids and output_ids.")],
     output: Output,
     temperature: Temperature = 1.0,
+    device: Device = "auto",
     json: Json = False,
 ) -> None:
     """Give the trainer's log-probs for each row of a file."""
     from temper import api
 
-    result = api.score(model, input, output, temperature=temperature)
+    result = api.score(model, input, output, temperature=temperature, device=device)
     print_result(asdict(result), f"Wrote {result.rows:,} rows to {output}: {result.output_tokens:,} tokens", json)
 
 
@@ -82,13 +90,14 @@ def parity(
     temperature: Temperature = 1.0,
     top_p: TopP = 1.0,
     seed: Seed = 0,
+    device: Device = "auto",
     json: Json = False,
 ) -> None:
     """Check that engine and trainer agree to the last bit."""
     from temper import api
 
     sizes = {"sequences": sequences, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
-    result = api.parity(model, temperature=temperature, top_p=top_p, seed=seed, **sizes)
+    result = api.parity(model, temperature=temperature, top_p=top_p, seed=seed, device=device, **sizes)
     text = f"Engine and trainer agree to the last bit on {result.tokens:,} tokens ({result.kernels} kernels)."
     if result.first_differing_layer:
         gaps = f"mean {result.mean_abs_diff:.3g}, max {result.max_abs_diff:.3g}, over {result.tokens:,} tokens"

@@ -11,12 +11,18 @@ import typer
 
 from temper.cli import doctor, env, index, inference, model, mtp, serve, train
 from temper.cli.eval import evaluate
+from temper.cli.init import init
 from temper.cli.output import say
 from temper.cli.plan import plan
+from temper.cli.replay import replay
+from temper.cli.report import report
 from temper.errors import InputError, JobError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(init)
 app.command()(train.train)
+app.command()(report)
+app.command()(replay)
 app.command()(plan)
 app.command()(inference.generate)
 app.command()(inference.score)

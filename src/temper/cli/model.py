@@ -11,7 +11,7 @@ from temper.cli.output import print_result
 if TYPE_CHECKING:
     from temper.api.model import ModelInfo
 
-app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Describe, create and compare models.")
+app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Describe, create, merge and compare models.")
 Config = Annotated[str, Argument(metavar="MODEL", help="A hub name, a folder, or a config.json by any name.")]
 _SHOWN = 10
 
@@ -49,6 +49,18 @@ def init(
 
     result = api.model_init(config, out, tokenizer=tokenizer, seed=seed)
     print_result(asdict(result), f"Wrote {out}\n{_described(result)}", json)
+
+
+@app.command()
+def merge(
+    adapter: Annotated[str, Argument(help="A LoRA adapter in PEFT's format: a hub name or a folder.")],
+    out: NewFolder,
+    json: Json = False,
+) -> None:
+    """Write an adapter's base model with the adapter in it."""
+    from temper import api
+
+    print_result({"out": str(folder := api.model_merge(adapter, out))}, f"Wrote {folder}", json)
 
 
 @app.command()

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from temper.cli.options import Json, Model
+from temper.cli.options import Device, Json, Model
 from temper.cli.output import print_json, print_result, say
 from temper.errors import InputError
 from temper.serve.config import read_config
@@ -42,6 +42,7 @@ def serve(
     rl_key_env: Annotated[
         str | None, Option(help="Also speak SGLang's RL routes, behind the key in this environment variable.")
     ] = None,
+    device: Device = "auto",
     config: Config = None,
     store: Store = None,
     json: Json = False,
@@ -54,7 +55,7 @@ def serve(
     from temper.cli.display import PlainLines
 
     on_ready = (lambda url: print_json({"url": url})) if json else None
-    api.serve(model, config, overrides or (), on_ready=on_ready, listener=PlainLines(), **settings)
+    api.serve(model, config, overrides or (), device=device, on_ready=on_ready, listener=PlainLines(), **settings)
 
 
 @keys.command()

@@ -10,18 +10,18 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from temper.cluster.weights import Kept, KeptWeights, keep
 from temper.cluster.workers import ObjectLost, Placer, Worker, WorkerLost, all_of
 from temper.engine.buckets import fill_buckets
-from temper.engine.core import EngineConfig
 from temper.engine.host import BASE, EngineHost
 from temper.engine.router import Member, Router
+from temper.engine.stepper import EngineConfig
 from temper.generation import EngineLost, Generation, Request
 from temper.models.checkpoint import Checkpoint
+from temper.models.lora import LoraConfig
 from temper.run.cluster import ClusterConfig
 from temper.train.protocol import TrainerLost
 
@@ -145,17 +145,20 @@ def _same_mask(mask: NDArray[np.bool_], _: Sequence[int]) -> NDArray[np.bool_]:
 
 @contextlib.asynccontextmanager
 async def open_engines(
-    placer: Placer, cluster: ClusterConfig, checkpoint: Checkpoint, config: EngineConfig, device: torch.device
+    placer: Placer, cluster: ClusterConfig, checkpoint: Checkpoint, config: EngineConfig, lora: LoraConfig | None = None
 ) -> AsyncIterator[Router]:
-    numbers, host = count(), partial(EngineHost, checkpoint.stored_config, config, device, cluster.engines)
-    replaced = 0
+    numbers, host = (
+        count(),
+        partial(EngineHost, checkpoint.stored_config, config, lora, cluster.engines, cluster.engine_gpus),
+    )
+    replaced, gpus = 0, cluster.engine_gpus if config.device == "cuda" else 0
 
     def base() -> list[Kept]:
         pieces = ((name, 0, tensor) for name, tensor in checkpoint.tensors.items())
         return keep(fill_buckets(pieces, BASE, cluster.bucket_bytes))
 
     async def start(buckets: Sequence[Kept], can_wait: Callable[[], bool] = bool) -> WorkerEngine:
-        (worker,) = await placer.place([f"engine {next(numbers)}"], cluster.engine_cpus, can_wait)
+        (worker,) = await placer.place([f"engine {next(numbers)}"], cluster.engine_cpus, can_wait, gpus)
         try:
             await worker.start(host)
             engine = WorkerEngine(worker, await worker.call("context_length"))

@@ -28,12 +28,15 @@ _STOP_SECONDS = 30
 
 
 @contextmanager
-def private_cluster(nodes: int, cpus: int) -> Iterator[str]:
-    """Gives its address. Each node has `cpus`. Enter this before importing Ray, which reads its variables once."""
+def private_cluster(nodes: int, cpus: int, gpus: int = 0) -> Iterator[str]:
+    """Gives its address. Each node has `cpus`, and the first has the `gpus`.
+
+    Enter this before importing Ray, which reads its variables once.
+    """
     os.environ.update(QUIET, RAY_AUTH_MODE="token")  # Without a token, any user of this machine could run code there.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        command = [sys.executable, "-P", "-m", __name__, str(nodes), str(cpus)]
+        command = [sys.executable, "-P", "-m", __name__, str(nodes), str(cpus), str(gpus)]
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True) as keeper:
             assert keeper.stdin is not None and keeper.stdout is not None
@@ -50,7 +53,7 @@ def private_cluster(nodes: int, cpus: int) -> Iterator[str]:
                     keeper.kill()
 
 
-def _keep(nodes: int, cpus: int) -> None:
+def _keep(nodes: int, cpus: int, gpus: int) -> None:
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     # Not in TMPDIR, which may be too long for the names of Ray's sockets.
@@ -62,10 +65,10 @@ def _keep(nodes: int, cpus: int) -> None:
         shared = min(available_memory() // 4, shutil.disk_usage("/dev/shm").free // 2)
         cluster = Cluster()
         try:
-            for _ in range(nodes):
+            for node in range(nodes):
                 cluster.add_node(
                     num_cpus=cpus,
-                    num_gpus=0,
+                    num_gpus=0 if node else gpus,
                     resources={"TPU": 0},  # To look for TPUs, Ray would ask a metadata address.
                     node_ip_address=LOOPBACK,
                     include_dashboard=False,

@@ -31,12 +31,14 @@ def check_installed() -> None:
 
 
 @contextmanager
-def connected(config: ClusterConfig) -> Iterator["Placer"]:
-    """If this process is already connected to a cluster, that one serves."""
+def connected(config: ClusterConfig, gpus: int = 0) -> Iterator["Placer"]:
+    """If this process is already connected to a cluster, that one serves. `gpus` are for a private one."""
     with ExitStack() as stack:
         variables = {"OMP_NUM_THREADS": "1"}
         if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
-            address = config.address or stack.enter_context(private_cluster(config.private_nodes, _node_cpus(config)))
+            address = config.address or stack.enter_context(
+                private_cluster(config.private_nodes, sum(config.cpus) if gpus else _node_cpus(config), gpus)
+            )
             variables |= {} if config.address else {"HOME": os.path.expanduser("~")}  # noqa: PTH111 (as text)
             stack.enter_context(_joined(address))
         from temper.cluster.workers import Placer
@@ -45,10 +47,10 @@ def connected(config: ClusterConfig) -> Iterator["Placer"]:
 
 
 @asynccontextmanager
-async def job_placer(config: ClusterConfig) -> AsyncIterator["Placer"]:
+async def job_placer(config: ClusterConfig, gpus: int = 0) -> AsyncIterator["Placer"]:
     """`connected`, which lasts until the job's threads have ended. An interrupt leaves them running."""
     loop = asyncio.get_running_loop()
-    with connected(config) as placer:
+    with connected(config, gpus) as placer:
         loop.set_default_executor(threads := ThreadPoolExecutor())
         try:
             yield placer

@@ -56,6 +56,7 @@ class Rank:
             store: Any
             if isinstance(meeting, Path):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
                 store = dist.FileStore(str(meeting), size)  # type: ignore[attr-defined]
             else:
                 descriptor = self._listening.detach() if rank == 0 else None
@@ -104,8 +105,8 @@ class ClusterTrainer:
         cls, placer: Placer, config: ClusterConfig, open_learner: OpenLearner, device: torch.device, dtype: torch.dtype
     ) -> Self:
         """`dtype` is that of `weights`, where they are read as tensors."""
-        size = config.trainers
-        workers = await placer.place([f"trainer rank {rank}" for rank in range(size)], config.trainer_cpus)
+        size, gpus = config.trainers, config.trainer_gpus if device.type == "cuda" else 0
+        workers = await placer.place([f"trainer rank {rank}" for rank in range(size)], config.trainer_cpus, gpus=gpus)
         for worker in workers[1:]:
             worker.is_heard = False
         try:

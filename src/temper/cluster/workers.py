@@ -94,14 +94,28 @@ class Placer:
     def __init__(self, variables: dict[str, str], timeout: float) -> None:
         self._variables, self._timeout, self._workers = variables, timeout, list[Worker]()
 
-    async def place(self, names: Sequence[str], cpus: int, can_wait: Callable[[], bool] = bool) -> list[Worker]:
-        """All in one placement group, on as few nodes as can be. While `can_wait`, there is no timeout."""
-        group = placement_group([{"CPU": cpus} for _ in names], strategy="PACK")
+    def has_gpus(self) -> bool:
+        return bool(ray.cluster_resources().get("GPU"))
+
+    async def place(
+        self, names: Sequence[str], cpus: int, can_wait: Callable[[], bool] = bool, gpus: float = 0
+    ) -> list[Worker]:
+        """All in one placement group, on as few nodes as can be. While `can_wait`, there is no timeout.
+
+        Ray shows each worker only its own GPU.
+        """
+        each = {"CPU": float(cpus)} | ({"GPU": gpus} if gpus else {})
+        group = placement_group([dict(each) for _ in names], strategy="PACK")
         variables, folder = self._variables | {"TEMPER_THREADS": str(cpus)}, str(Path.cwd())
         workers = []
         for bundle, name in enumerate(names):
             strategy = PlacementGroupSchedulingStrategy(group, bundle)
-            options = {"num_cpus": cpus, "max_concurrency": _MAX_CALLS, "scheduling_strategy": strategy}
+            options = {
+                "num_cpus": cpus,
+                "num_gpus": gpus,
+                "max_concurrency": _MAX_CALLS,
+                "scheduling_strategy": strategy,
+            }
             workers.append(Worker(name, ray.remote(Actor).options(**options).remote(variables, folder), group))
         self._workers += workers
         who = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
@@ -113,10 +127,12 @@ class Placer:
         finally:
             ready.cancel()
         if not has_room:
-            free, total = (counts.get("CPU", 0) for counts in (ray.available_resources(), ray.cluster_resources()))
+            free, total = ray.available_resources(), ray.cluster_resources()
+            wants = " and ".join(f"{count:g} {kind}s" for kind, count in each.items())
+            has = " and ".join(f"{free.get(kind, 0):g} of its {total.get(kind, 0):g} {kind}s" for kind in each)
             raise JobError(
-                f"in {self._timeout:g} s the cluster found no room for {who}, with {cpus} CPUs each; "
-                f"{free:g} of its {total:g} are free. cluster.start_timeout waits longer"
+                f"in {self._timeout:g} s the cluster found no room for {who}, with {wants} each; "
+                f"{has} are free. cluster.start_timeout waits longer"
             )
         return workers
 

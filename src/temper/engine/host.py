@@ -9,14 +9,16 @@ import torch
 from temper import kernels
 from temper.engine import transfer
 from temper.engine.buckets import Bucket, Staging
-from temper.engine.core import Engine, EngineConfig, cache_bytes_per_token
+from temper.engine.core import Engine, cache_bytes_per_token
 from temper.engine.local import LocalEngine
+from temper.engine.stepper import EngineConfig, cache_budget
 from temper.errors import JobError
 from temper.generation import Generation, Request
 from temper.kernels import PAGE_TOKENS, Role
-from temper.machine import available_memory, usable_cores
+from temper.machine import usable_cores
 from temper.models.config import ModelConfig
 from temper.models.decoder import LanguageModel
+from temper.models.lora import LoraConfig, attach, initial_adapters
 from temper.models.mtp import Drafter
 
 BASE = -1
@@ -42,27 +44,42 @@ class _Stream:
         return news
 
 
-def _cache_tokens(model: ModelConfig, config: EngineConfig, engines: int) -> int:
-    """As many engines as the node has cores for share a quarter of its memory. One context comes before that."""
-    affordable, context = available_memory() // 4 // cache_bytes_per_token(model), model.context_length
-    share = affordable // min(engines, max(1, usable_cores() // kernels.threads()))
+def _cache_tokens(model: LanguageModel, config: EngineConfig, neighbours: int, gpu_share: float) -> int:
+    """Engines on one node's CPUs share a budget, but one context comes before that."""
+    token, context = cache_bytes_per_token(model.config), model.config.context_length
+    affordable = share = cache_budget(model.device) // token
+    if model.device.type == "cuda":  # Of the whole, since those that it shares with may not have started.
+        own = 0.8 * gpu_share * torch.cuda.mem_get_info(model.device)[1] - torch.cuda.memory_allocated(model.device)
+        share = min(share, int(own) // token)
+    else:
+        share //= min(neighbours, max(1, usable_cores() // kernels.threads()))
     return max(2 * PAGE_TOKENS, min(context, affordable), min(config.max_sequences * context, share))
 
 
 class EngineHost:
     """It needs no files: the weights come in buckets."""
 
-    def __init__(self, model: ModelConfig, config: EngineConfig, device: torch.device, engines: int = 1) -> None:
+    def __init__(
+        self,
+        model: ModelConfig,
+        config: EngineConfig,
+        lora: LoraConfig | None = None,
+        engines: int = 1,
+        gpu_share: float = 1,
+    ) -> None:
         """`engines` are those of the whole cluster."""
-        config = config.model_copy(
-            update={"cache_tokens": config.cache_tokens or _cache_tokens(model, config, engines)}
-        )
+        policy, device = LanguageModel(model), kernels.find_device(config.device)
+        if lora:
+            attach(policy.weights(), lora)
+        policy.allocate(Role.FORWARD, device)
         drafts = model.mtp is not None and config.draft_steps != 0
-        policy = LanguageModel(model).allocate(Role.FORWARD, device)
         drafter = Drafter(model).allocate(Role.FORWARD, device) if drafts else None
+        cache_tokens = config.cache_tokens or _cache_tokens(policy, config, engines, gpu_share)
+        self._engine = Engine(policy, config.model_copy(update={"cache_tokens": cache_tokens}), drafter)
         self._models = [policy] if drafter is None else [policy, drafter]
         self._shapes = {name: shape for one in self._models for name, shape in one.shapes().items()}
-        self._local = LocalEngine(Engine(policy, config, drafter)).__enter__()
+        self._adapters = initial_adapters(policy, 0)  # Any will do, since they add nothing.
+        self._local = LocalEngine(self._engine).__enter__()
         self._staging = Staging(self._shapes, BASE)
         self._streams: dict[int, _Stream] = {}
 
@@ -87,10 +104,10 @@ class EngineHost:
         await self.begin(version)
         if version != BASE:
             await self._local.update_weights(weights, version)
-        elif missing := self._shapes.keys() - weights.keys():
+        elif missing := self._shapes.keys() - weights.keys() - self._adapters.keys():
             raise JobError(f"the engine did not get {min(missing)}")
         else:
-            await self._local.call(lambda _: [model.load(weights) for model in self._models])
+            await self._local.call(lambda: [model.load(weights, self._adapters) for model in self._models])
 
     async def generate(self, number: int, request: Request) -> Generation:
         stream = self._streams[number] = _Stream(request)
@@ -109,11 +126,13 @@ class EngineHost:
         return {number: stream.news() for number, stream in self._streams.items() if stream.ready > stream.sent_tokens}
 
     async def cached(self, request: Request) -> tuple[int, int]:
-        return await self._local.call(partial(transfer.cached_pages, request=request))
+        return await self._local.call(partial(transfer.cached_pages, self._engine, request=request))
 
     async def prefill(self, request: Request, first_page: int) -> transfer.Parcel:
         await self._local.generate(replace(request, max_new_tokens=1))
-        return await self._local.call(partial(transfer.export_pages, request=request, first_page=first_page))
+        return await self._local.call(
+            partial(transfer.export_pages, self._engine, request=request, first_page=first_page)
+        )
 
     async def receive(self, request: Request, parcel: transfer.Parcel) -> None:
-        await self._local.call(partial(transfer.import_pages, request=request, parcel=parcel))
+        await self._local.call(partial(transfer.import_pages, self._engine, request=request, parcel=parcel))

@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 from torch import Tensor
 
 from temper import kernels
-from temper.engine.core import Engine
 from temper.engine.scheduler import Sequence
+from temper.engine.stepper import Stepper
 from temper.errors import JobError
 from temper.generation import Generation, Request
 
@@ -22,8 +22,8 @@ T = TypeVar("T")
 class LocalEngine:
     """A context manager. Only its thread touches the engine: callers queue commands, which run between steps."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Stepper) -> None:
+        self.engine, self.tolerated_gap = engine, engine.tolerated_gap
         self.failure: Exception | None = None
         self._commands: SimpleQueue[tuple[Callable[[Future[Any]], None], Future[Any]] | None] = SimpleQueue()
         self._replies: dict[Sequence, Future[Generation]] = {}
@@ -42,17 +42,7 @@ class LocalEngine:
         return self.engine.context_length
 
     def stats(self) -> dict[str, int]:
-        """For monitoring: the engine's thread may be in the middle of a step."""
-        scheduler = self.engine.scheduler
-        return {
-            "running_sequences": len(scheduler.running),
-            "waiting_sequences": len(scheduler.waiting),
-            "cache_pages": scheduler.pool.size,
-            "cache_pages_held": scheduler.pool.size - scheduler.pool.available,
-            "preemptions": scheduler.preemptions,
-            "weights_version": self.engine.version,
-            **self.engine.passes.sums,
-        }
+        return self.engine.stats()
 
     async def generate(self, request: Request) -> Generation:
         self.engine.check(request)
@@ -72,11 +62,11 @@ class LocalEngine:
         await self._send(abort)
 
     async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
-        await self.call(lambda engine: engine.update_weights(weights, version))
+        await self.call(lambda: self.engine.update_weights(weights, version))
 
-    async def call(self, work: Callable[[Engine], T]) -> T:
+    async def call(self, work: Callable[[], T]) -> T:
         """On the engine's thread, between two steps."""
-        return await self._send(lambda reply: _settle(reply, work(self.engine)))
+        return await self._send(lambda reply: _settle(reply, work()))
 
     async def _send(self, command: Callable[[Future[T]], None]) -> T:
         if not self._thread.is_alive():
@@ -87,12 +77,13 @@ class LocalEngine:
 
     def _serve(self) -> None:
         try:
-            while self._obey(wait=True):
-                with kernels.core():
-                    while self.engine.busy:
-                        self._step()
-                        if not self._obey(wait=False):
-                            return
+            with kernels.own_stream(self.engine.model.device):
+                while self._obey(wait=True):
+                    with kernels.core():
+                        while self.engine.busy:
+                            self._step()
+                            if not self._obey(wait=False):
+                                return
         except Exception as error:
             self._fail_all(error)
 

@@ -113,6 +113,10 @@ class Router:
         can = all(isinstance(seat.member, Transferring) for seat in self._seats)
         return self._config.transfer_tokens if can else None
 
+    def loads(self) -> dict[str, int]:
+        """The requests that each engine has now."""
+        return {seat.member.name: seat.load for seat in self._seats}
+
     def stats(self) -> dict[str, int]:
         """Sums over the engines, as of their last heartbeats."""
         names = {name for seat in self._seats for name in seat.stats} - {"weights_version"}

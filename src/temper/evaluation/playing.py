@@ -16,7 +16,7 @@ from temper.evaluation.scores import Scores, score
 from temper.evaluation.suite import Suite
 from temper.evaluation.training_data import TrainingData, search
 from temper.messages import Prompt
-from temper.models.config import ModelConfig
+from temper.models.config import Outline
 from temper.rollout.thread import Policy
 from temper.run.evaluation import play_all
 from temper.run.prompts import TokenLimits, longest_prompt
@@ -43,7 +43,7 @@ class OpenSuite:
         if suite.samples > 1 and not suite.factory and (suite.rollout.temperature == 0 or suite.rollout.top_k == 1):
             log.warning('Suite "%s" samples greedily, so all samples of a task will be the same.', suite.name)
 
-    def check(self, model: str, tokenizer: Tokenizer, config: ModelConfig, *, hint: bool) -> None:
+    def check(self, model: str, tokenizer: Tokenizer, config: Outline, *, hint: bool) -> None:
         """All that needs no weights. Raises InputError."""
         if self.suite.effort and not tokenizer.reads_effort:
             raise InputError(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from temper.errors import InputError
-from temper.models.checkpoint import read_json
+from temper.models.tensors import read_json
 from temper.run.folder import FORMAT, METRICS
 from temper.run.stages import FOLDER
 

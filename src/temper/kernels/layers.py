@@ -96,7 +96,9 @@ def attention(qkv: Tensor, heads: Heads, layout: Layout, cache: Tensor) -> Tenso
 
 
 def _linear(x: Tensor, weight: Matrix, bias: Vector | None, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return on(x).linear(x, weight.rounded, weight.shape[0], None if bias is None else bias.rounded, residual, dtype)
+    return on(x).linear(
+        x, weight.rounded, weight.packed_shape[0], None if bias is None else bias.rounded, residual, dtype
+    )
 
 
 class _Embed(Function):

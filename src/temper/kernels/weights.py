@@ -34,6 +34,7 @@ class Weight(nn.Module):
         self.shape = torch.Size((sum(parts.values()), *columns))
         self.role = Role.FORWARD
         self.master = None
+        self.is_borrowed = False
 
     @property
     def name(self) -> str:
@@ -52,6 +53,7 @@ class Weight(nn.Module):
         """In place of `allocate`: uses the very tensors of a weight that nothing trains."""
         assert lender.master is None and lender.shape == self.shape
         vars(self).update({key: one for key, one in vars(lender).items() if key[0] != "_" and key != "adapter"})
+        self.is_borrowed = True
 
     def _make_forms(self, device: torch.device) -> None:
         raise NotImplementedError
@@ -125,13 +127,12 @@ class Matrix(Weight):
     def __init__(self, parts: Mapping[str, int], columns: int, *, maps: Sequence[int] | None = None) -> None:
         super().__init__(parts, columns, maps=maps)
         self.adapter: Adapter | None = None
-        self.width = columns
-        """Of the rows that it multiplies."""
+        self.packed_shape = self.shape[0], columns
 
     def _make_forms(self, device: torch.device) -> None:
-        self.rounded = self.ops.new_packed(self.shape[0], self.width, device=device)
+        self.rounded = self.ops.new_packed(*self.packed_shape, device=device)
         if self._has_copy:
-            self.transposed = self.ops.new_packed(self.width, self.shape[0], device=device)
+            self.transposed = self.ops.new_packed(*reversed(self.packed_shape), device=device)
 
     @property
     def _has_copy(self) -> bool:
@@ -149,7 +150,8 @@ class Matrix(Weight):
         """The gradient for `x`, given that for x @ self.T. Adds this matrix's own to its master's."""
         if self.grad is not None and x is not None:
             self._add_grad(dy, x, self.grad)
-        return self.ops.input_grad(dy, self.transposed if self.ops.COPIES_TRANSPOSES else self.rounded.T, self.width)
+        transposed = self.transposed if self.ops.COPIES_TRANSPOSES else self.rounded.T
+        return self.ops.input_grad(dy, transposed, self.packed_shape[1])
 
     def _add_grad(self, dy: Tensor, x: Tensor, grad: Tensor) -> None:
         self.ops.add_weight_grad(dy, x, grad)

@@ -1,12 +1,9 @@
-"""Models on disk, in transformers' format. Only JSON and safetensors are read, so loading runs no code."""
+"""The checkpoint of a model that Temper defines itself."""
 
-import hashlib
 import json
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,80 +13,50 @@ from temper.models import attachments
 from temper.models.config import ModelConfig
 from temper.models.decoder import LanguageModel
 from temper.models.families import fp8_block, parse_config, with_native_parts
-from temper.models.hub import fetch
+from temper.models.files import CONFIGS, ModelFiles, copy_files
+from temper.models.lora import LoraConfig, Merged, merge
 from temper.models.mtp import Drafter
-from temper.models.tensors import INDEX, SINGLE, StoredTensors, write_file, write_shards
+from temper.models.tensors import StoredTensors, read_json, write_file, write_shards
 
-_CONFIGS = ("config.json", "generation_config.json")
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object")
-    return content
 
 
 def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return LanguageModel(config).shapes() | (Drafter(config).shapes() if config.mtp else {})
 
 
-class Checkpoint:
-    """A hub name or a folder. Weights are fetched only when asked for, so that a model can be refused before that."""
+class Checkpoint(ModelFiles):
+    config: ModelConfig
 
     def __init__(self, model: str, companions: Sequence[str] = (), config_file: str = "config.json") -> None:
-        """`companions` are patterns of more files, such as the tokenizer's, to fetch and to carry into `export`."""
-        self.name = model
-        self._patterns = [*_CONFIGS, *companions]
-        self.folder = fetch(model, [*self._patterns, attachments.CONFIG])
-        self.raw_config = read_json(self.folder / config_file)
+        super().__init__(model, companions, config_file, [attachments.CONFIG])
         self.config = parse_config(self.raw_config, f"{config_file} of {model}")
-        self._has_attachments = (self.folder / attachments.CONFIG).exists()
+        self._has_attachments = (self._base_folder / attachments.CONFIG).exists()
         if self._has_attachments:
-            self.config = attachments.attach(self.config, read_json(self.folder / attachments.CONFIG), model)
+            self.config = attachments.attach(self.config, read_json(self._base_folder / attachments.CONFIG), model)
 
     @cached_property
-    def eos_tokens(self) -> frozenset[int]:
-        files = [self.folder / name for name in _CONFIGS]
-        given = [read_json(file).get("eos_token_id") for file in files if file.exists()]
-        return frozenset(id for ids in given for id in (ids if isinstance(ids, list) else [ids]) if id is not None)
+    def base_tensors(self) -> StoredTensors:
+        files = self._weight_files([attachments.TENSORS] * self._has_attachments)
+        tensors = StoredTensors(files, fp8_block(self.raw_config))
+        self._check(tensors)
+        if self.adapter:
+            self.adapter.check_fits(tensors.shapes)
+        return tensors
 
     @cached_property
     def tensors(self) -> StoredTensors:
-        folder = fetch(self.name, [SINGLE, "model*-of-*.safetensors", INDEX, attachments.TENSORS])
-        if (folder / SINGLE).exists():
-            names = [SINGLE]
-        elif (folder / INDEX).exists():
-            names = sorted({Path(name).name for name in read_json(folder / INDEX).get("weight_map", {}).values()})
-        else:
-            raise InputError(f"{self.name} has no {SINGLE}. Pickled weights are not read, since they can run code")
-        names += [attachments.TENSORS] * self._has_attachments
-        tensors = StoredTensors([folder / name for name in names], fp8_block(self.raw_config))
-        self._check(tensors)
-        return tensors
+        """With any adapter merged into them."""
+        base, adapter = self.base_tensors, self.adapter
+        return base.replacing(_merged(base, adapter.tensors, adapter.config)) if adapter else base
+
+    def merged(self, adapters: Mapping[str, Tensor], config: LoraConfig) -> Merged:
+        return _merged(self.tensors, adapters, config)
 
     @property
     def stored_config(self) -> ModelConfig:
         """`config`, less an MTP layer that it names but that is not there: transformers drops it when it saves."""
         return self._as_stored(self.tensors)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """That of an export: fp32 if the model came so, and otherwise the bf16 that runs."""
-        return torch.float32 if set(self.tensors.dtypes.values()) == {"F32"} else torch.bfloat16
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Tells models apart, wherever they lie, without reading them whole."""
-        config = self.config.model_dump(mode="json", exclude_none=True)
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-        for name in sorted(self.tensors):
-            digest.update(self.tensors.first_rows(name, 4).float().numpy().tobytes())
-        return digest.hexdigest()[:16]
 
     def _as_stored(self, tensors: StoredTensors) -> ModelConfig:
         has_mtp = any(name.startswith(f"model.layers.{self.config.num_hidden_layers}.") for name in tensors)
@@ -146,7 +113,8 @@ class Checkpoint:
         companions: bool = True,
     ) -> None:
         """A model with this one's config.json and companions. `get` gives each tensor of `config`, and of `more`."""
-        copy_files(self.folder, self._patterns if companions else _CONFIGS, folder)
+        copy_files(self._base_folder, CONFIGS, folder)
+        copy_files(self.folder, self._companions if companions else (), folder)
         raw = {
             key: value for key, value in self.raw_config.items() if key not in ("torch_dtype", "quantization_config")
         }
@@ -164,8 +132,5 @@ class Checkpoint:
             write_file(attached, get, dtype, folder / attachments.TENSORS)
 
 
-def copy_files(source: Path, patterns: Sequence[str], folder: Path) -> None:
-    for pattern in patterns:
-        for file in source.glob(pattern):
-            (folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, folder / file.relative_to(source))
+def _merged(base: StoredTensors, adapters: Mapping[str, Tensor], config: LoraConfig) -> Merged:
+    return Merged(adapters, config.scale, lambda name, delta: merge(name, base[name], delta))

@@ -10,20 +10,39 @@ from temper.models.parts import FULL, ExpertConfig, HeadSize, IndexerConfig, Lat
 from temper.models.rope import RopeConfig
 
 
-class ModelConfig(BaseModel):
-    """Layers are numbered from 0, and the MTP layer follows the last."""
+class Outline(BaseModel):
+    """What is known of any model, whoever defines it."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     model_type: str
     vocab_size: Size
     hidden_size: Size
-    intermediate_size: Size
     num_hidden_layers: PositiveInt
+    max_position_embeddings: int = Field(ge=1, lt=1 << 31)
+
+    @property
+    def context_length(self) -> int:
+        return self.max_position_embeddings
+
+    @property
+    def any_experts(self) -> bool:
+        """Whose routes can be replayed."""
+        return False
+
+    def context_within(self, limit: int | None) -> int:
+        if limit is not None and limit > self.context_length:
+            raise InputError(f"context_tokens is {limit:,}, but the model's context is {self.context_length:,}")
+        return limit or self.context_length
+
+
+class ModelConfig(Outline):
+    """Layers are numbered from 0, and the MTP layer follows the last."""
+
+    intermediate_size: Size
     num_attention_heads: HeadSize
     num_key_value_heads: HeadSize | None = None
     head_dim: HeadSize | None = None
-    max_position_embeddings: int = Field(ge=1, lt=1 << 31)
     rms_norm_eps: PositiveFloat = 1e-6
     initializer_range: NonNegativeFloat = 0.02
     tie_word_embeddings: bool = False
@@ -54,10 +73,9 @@ class ModelConfig(BaseModel):
     def pattern(self) -> str | None:
         return self.indexer.index_topk_pattern if self.indexer else None
 
-    def context_within(self, limit: int | None) -> int:
-        if limit is not None and limit > self.context_length:
-            raise InputError(f"context_tokens is {limit:,}, but the model's context is {self.context_length:,}")
-        return limit or self.context_length
+    @property
+    def any_experts(self) -> bool:
+        return any(map(self.has_experts, range(self.num_hidden_layers)))
 
     def is_sparse(self, layer: int) -> bool:
         return self.indexer is not None and (layer < self.num_hidden_layers or self.has_indexer(layer))

@@ -4,19 +4,21 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from temper import kernels
-from temper.kernels import Layout, Matrix, Span, Vector
+from temper.kernels import Layout, LogitLoss, Matrix, Span, Vector
 from temper.models.config import ModelConfig
 from temper.models.layer import Layer, LayerCache, LayerInputs, new_caches
 from temper.models.module import Model
 from temper.models.parts import FULL, SHARED
+from temper.models.predictor import Predictor
 from temper.models.rope import RopeTable
+from temper.nucleus import Nucleus
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,25 @@ class Backbone(Model):
         return x
 
 
-class LanguageModel(Backbone):
+class HeadInputs(NamedTuple):
+    """Predictions whose logits are made a few rows at a time."""
+
+    states: Tensor
+    head: Matrix
+
+    def logprobs(self, tokens: Tensor, temperature: float, nuclei: Sequence[Nucleus | None]) -> tuple[Tensor, Tensor]:
+        return kernels.token_logprobs(self.states, self.head, tokens, temperature, nuclei)
+
+    def logits(self, rows: slice) -> Tensor:
+        return kernels.logits(self.states[rows], self.head)
+
+    def loss(self, loss: LogitLoss) -> Tensor:
+        return kernels.head_loss(self.states, self.head, loss)
+
+
+class LanguageModel(Backbone, Predictor):
+    config: ModelConfig
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config, config.num_hidden_layers)
         self.norm = Vector({"model.norm.weight": config.hidden_size})
@@ -109,3 +129,6 @@ class LanguageModel(Backbone):
     def normed(self, states: Tensor) -> Tensor:
         """What the head reads."""
         return kernels.rms_norm(states, self.norm, self.config.rms_norm_eps)
+
+    def predict(self, batch: TokenBatch, routes: Tensor | None = None, *, recompute: bool = False) -> HeadInputs:
+        return HeadInputs(self.normed(self(batch, routes=routes, recompute=recompute)), self.head)

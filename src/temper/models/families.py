@@ -62,20 +62,25 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _EXPERT_COUNTS = {"qwen3_moe": 128, "glm4_moe": 128, "glm_moe_dsa": 256}
 
 
+class Unimplemented(InputError):
+    """The model may be sound, and transformers may have it."""
+
+
 def parse_config(config: Raw, source: str) -> ModelConfig:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in _DEFAULTS:
-        raise InputError(f"{source}: model_type {family!r} is not implemented; Temper has {', '.join(_DEFAULTS)}")
+        raise Unimplemented(f"{source}: model_type {family!r} is not implemented; Temper has {', '.join(_DEFAULTS)}")
     config = {**_DEFAULTS[family], **config}
     layers = config.get("num_hidden_layers")
     if type(layers) is not int or not 1 <= layers <= MAX_LAYERS:
         raise InputError(f"{source}: num_hidden_layers must be from 1 to the limit of {MAX_LAYERS:,}, not {layers!r}")
     try:
         if features := list(_unimplemented(config)):
-            raise InputError(f"{source}: not implemented: {'; '.join(features)}")
+            raise Unimplemented(f"{source}: not implemented: {'; '.join(features)}")
         return ModelConfig.model_validate({**config, **_family_parts(config), "rope": _rope_parameters(config)})
     except ValidationError as error:
-        raise InputError(f"{source}: {explain(error)}") from None
+        is_new_scaling = any(fault["loc"] == ("rope", "rope_type") for fault in error.errors())
+        raise (Unimplemented if is_new_scaling else InputError)(f"{source}: {explain(error)}") from None
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{source}: a value has the wrong type: {error}") from None
 
@@ -149,7 +154,7 @@ def _rope_parameters(config: Raw) -> dict[str, Any]:
     outer = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
     given = outer | {key: value for key, value in given.items() if value is not None}
     if given.get("partial_rotary_factor", 1) != 1 and config["model_type"] != "glm4_moe":
-        raise InputError(f"partial_rotary_factor is not implemented for {config['model_type']}")
+        raise Unimplemented(f"partial_rotary_factor is not implemented for {config['model_type']}")
     length = config["max_position_embeddings"]
     original = config.get("original_max_position_embeddings") or given.get("original_max_position_embeddings", length)
     return {"factor": length / original} | given | {"original_max_position_embeddings": original}

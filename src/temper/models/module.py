@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from temper.kernels import Matrix, Role, Vector, Weight
 
+Roles = Role | Callable[[Weight], Role]
+
 
 def projection(
     prefix: str, rows: Mapping[str, int], columns: int, biased: bool, maps: Sequence[int] | None = None
@@ -22,10 +24,10 @@ def weights_of(module: nn.Module) -> list[Weight]:
 
 
 def is_indexer(weight: Weight) -> bool:
-    return ".indexer." in next(iter(weight.parts))
+    return ".indexer." in weight.name
 
 
-def role_of(weight: Weight, role: Role | Callable[[Weight], Role]) -> Role:
+def role_of(weight: Weight, role: Roles) -> Role:
     """One role for all leaves the indexers frozen: no gradient passes through a selection."""
     if not isinstance(role, Role):
         return role(weight)
@@ -47,21 +49,33 @@ class Model(nn.Module):
     def size(self) -> int:
         return sum(weight.shape.numel() for weight in self.weights())
 
-    def allocate(self, role: Role | Callable[[Weight], Role], device: torch.device) -> Self:
-        self.device = device
+    def borrow(self, lender: "Model") -> Self:
+        """Before `allocate`. Shares the weights that `lender` has too and does not train."""
+        frozen = {weight.name: weight for weight in lender.weights() if weight.role is not Role.TRAINED}
         for weight in self.weights():
-            weight.allocate(role_of(weight, role), device)
+            if weight.name in frozen:
+                weight.borrow(frozen[weight.name])
         return self
 
-    def load(self, tensors: Mapping[str, Tensor]) -> Self:
-        for weight in self.weights():
-            weight.load(tensors)
+    def own_weights(self) -> list[Weight]:
+        return [weight for weight in self.weights() if not weight.is_borrowed]
+
+    def allocate(self, role: Roles, device: torch.device, memory: torch.device | None = None) -> Self:
+        self.device = device
+        for weight in self.own_weights():
+            weight.allocate(role_of(weight, role), device, memory)
+        return self
+
+    def load(self, tensors: Mapping[str, Tensor], *more: Mapping[str, Tensor]) -> Self:
+        """Each weight from the first that has it."""
+        for weight in self.own_weights():
+            weight.load(next((one for one in (tensors, *more) if weight.name in one), tensors))
         return self
 
     def update(self, tensors: Mapping[str, Tensor]) -> None:
         """Load those weights that are given."""
         for weight in self.weights():
-            if next(iter(weight.parts)) in tensors:
+            if weight.name in tensors:
                 weight.load(tensors)
 
     def refresh(self) -> None:

@@ -1,9 +1,11 @@
 """Reading and writing safetensors files, a tensor at a time."""
 
+import copy
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,6 +20,16 @@ _SCALES = "_scale_inv"
 _ALWAYS_FP32 = "e_score_correction_bias"
 
 Shapes = Mapping[str, tuple[int, ...]]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return content
 
 
 class StoredTensors(Mapping[str, Tensor]):
@@ -37,6 +49,7 @@ class StoredTensors(Mapping[str, Tensor]):
             except (OSError, SafetensorError) as error:
                 raise InputError(f"cannot read {file}: {error}") from None
         self._block = block
+        self._replaced: Mapping[str, Tensor] = {}
         for name in [name for name, dtype in self.dtypes.items() if block and dtype == "F8_E4M3"]:
             blocks = tuple(-(-size // each) for size, each in zip(self.shapes[name], block or (), strict=False))
             if self.shapes.pop(name + _SCALES, None) != blocks or len(self.shapes[name]) != 2:
@@ -44,7 +57,15 @@ class StoredTensors(Mapping[str, Tensor]):
             self.dtypes[name] = "BF16"
             del self.dtypes[name + _SCALES]
 
+    def replacing(self, others: Mapping[str, Tensor]) -> "StoredTensors":
+        """With some of them taken from `others`, which has the same shapes."""
+        result = copy.copy(self)
+        result._replaced = others
+        return result
+
     def __getitem__(self, name: str) -> Tensor:
+        if name in self._replaced:
+            return self._replaced[name]
         tensor = self._read(name)
         if self._block is None or tensor.dtype is not torch.float8_e4m3fn:
             return tensor
@@ -54,14 +75,19 @@ class StoredTensors(Mapping[str, Tensor]):
     def first_rows(self, name: str, count: int) -> Tensor:
         """As they are stored."""
         with safe_open(self._files[name], "pt") as stored:
-            rows: Tensor = stored.get_slice(name)[: min(count, self.shapes[name][0])]
+            rows: Tensor = (
+                stored.get_slice(name)[: min(count, self.shapes[name][0])]
+                if self.shapes[name]
+                else stored.get_tensor(name)
+            )
         return rows
 
     def rows(self, name: str, start: int, stop: int) -> Tensor:
-        """Reads no others, unless they are FP8."""
+        """Reads no others, unless they are FP8 or replaced."""
         with safe_open(self._files[name], "pt") as stored:
             part = stored.get_slice(name)
-            rows: Tensor = self[name][start:stop] if part.get_dtype() == "F8_E4M3" else part[start:stop]
+            is_made = part.get_dtype() == "F8_E4M3" or name in self._replaced
+            rows: Tensor = self[name][start:stop] if is_made else part[start:stop]
         return rows
 
     def _read(self, name: str) -> Tensor:

@@ -26,7 +26,7 @@ class Layout(Settings):
     engines: int = Field(1, ge=1, le=1 << 17)
     engine_devices: int = Field(1, ge=1, le=4096)
     one_process: bool = False
-    """A run without a `[cluster]`: one trainer and one engine, which share `engine_devices` cores."""
+    """A run without a `[cluster]`: one trainer and one engine, which share `engine_devices` cores, or a GPU."""
 
     @property
     def devices(self) -> int:
@@ -67,19 +67,23 @@ class Job:
 
     @cached_property
     def actor(self) -> Work:
-        return Work(self.model)
+        return Work(self.model, lora=self.recipe.lora)
 
     @cached_property
     def critic(self) -> Work | None:
-        return Work(self.model, self.recipe.critic) if isinstance(self.recipe.algorithm, SaoConfig) else None
+        return (
+            Work(self.model, self.recipe.critic, self.recipe.lora)
+            if isinstance(self.recipe.algorithm, SaoConfig)
+            else None
+        )
 
     @cached_property
     def _lone_rank(self) -> dict[str, int]:
-        return rank_bytes(self.model, self.recipe, 1, self.longest)
+        return rank_bytes(self.model, self.recipe, 1, self.longest, gpu=not self.hardware.cpu)
 
     @cached_property
     def _gathered(self) -> int:
-        return rank_bytes(self.model, self.recipe, 2)[_GATHERED]
+        return rank_bytes(self.model, self.recipe, 2, gpu=not self.hardware.cpu)[_GATHERED]
 
     def room(self, devices: int) -> int:
         return int(USABLE * self.hardware.memory_gb * 1e9 * devices)
@@ -98,6 +102,9 @@ class Job:
     def engine_memory(self, layout: Layout) -> Memory:
         """Its cache holds one sequence at least, and at most its share of the episodes in flight."""
         room, weights, token = self.room(layout.engine_devices), 2 * self.actor.parameters, self.actor.cache_bytes
+        weights = (
+            0 if layout.one_process and layout.trainers and self.recipe.lora else weights
+        )  # They are the trainer's.
         spare = room - weights
         if layout.one_process and layout.trainers:
             room -= self.trainer_memory(layout).total

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 
 from temper import kernels
-from temper.engine.core import Engine, EngineConfig
+from temper.engine.core import Engine
+from temper.engine.stepper import EngineConfig
 from temper.episode import Segment
 from temper.generation import Request
 from temper.kernels import Role
@@ -166,6 +167,7 @@ class _Probe:
 
     def _training(self) -> tuple[float, float]:
         actor, length, rng = self._actor, _TRAINED_LENGTH, torch.Generator().manual_seed(0)
+        assert isinstance(actor.model, LanguageModel)
         work, rows = Work(actor.model.config), torch.randint(actor.model.config.vocab_size, (8, length), generator=rng)
         batch = actor.pack([Segment(row, [at >= length // 2 for at in range(length)]) for row in rows.tolist()])
         passes = self._timed(lambda: actor.score(batch, lambda logprobs, _: -logprobs))

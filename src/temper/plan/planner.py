@@ -106,7 +106,7 @@ class Planner:
         devices, node = hardware.devices, min(hardware.devices, hardware.node_devices)
         sizes = [1 << power for power in range(min(node if hardware.cpu else devices, 4096).bit_length())]
         roomy = [size for size in sizes if self._job.engine_memory(Layout(engine_devices=size)).fits]
-        if hardware.cpu and not split:
+        if (hardware.cpu or devices == 1) and not split:
             yield Layout(one_process=True, engine_devices=node)
         # More GPUs to an engine are worth their traffic only where the weights crowd out its cache.
         is_crowded = bool(roomy) and 8 * self._job.actor.parameters > self._job.room(roomy[0])

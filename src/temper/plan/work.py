@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from temper.engine.core import cache_bytes_per_token
 from temper.kernels import Experts, Role, Weight
 from temper.models.config import ModelConfig
-from temper.models.decoder import Backbone, LanguageModel
+from temper.models.lora import LoraConfig
 from temper.models.module import role_of, weights_of
+from temper.train.actor import trained_model
 from temper.train.critic import CriticConfig, ValueModel
 
 UPDATE_BYTES = 48
@@ -20,10 +21,9 @@ def size(weights: Iterable[Weight]) -> int:
 class Work:
     """Of the policy, or with `critic` of its critic. A multiply and an add are two operations."""
 
-    def __init__(self, config: ModelConfig, critic: CriticConfig | None = None) -> None:
-        value = ValueModel(config, critic) if critic else None
-        model: Backbone = value.backbone if value else LanguageModel(config)
-        role = value.role if value else Role.TRAINED
+    def __init__(self, config: ModelConfig, critic: CriticConfig | None = None, lora: LoraConfig | None = None) -> None:
+        value = ValueModel(config, critic, lora) if critic else None
+        model, role = (value.backbone, value.role) if value else trained_model(config, lora)
         self.config, self.parameters, self.depth = config, model.size(), len(model.layers)
         self.head = 0 if value else config.vocab_size * config.hidden_size
         self.cache_bytes = cache_bytes_per_token(config, routes=False)

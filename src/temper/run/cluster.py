@@ -7,6 +7,8 @@ from pydantic import ByteSize, Field
 from temper.engine.router import RouterConfig
 
 Cpus = Annotated[int, Field(ge=1, le=1024)]
+GpuShare = Annotated[float, Field(ge=0.01, le=1)]
+"""Of one GPU, if the run is on GPUs. Workers with less than one can share."""
 
 
 class ClusterConfig(RouterConfig):
@@ -15,8 +17,10 @@ class ClusterConfig(RouterConfig):
     private_nodes: int = Field(1, ge=1, le=16)
     trainers: int = Field(1, ge=1, le=4096)
     trainer_cpus: Cpus = 1
+    trainer_gpus: GpuShare = 1
     engines: int = Field(1, ge=1, le=4096)
     engine_cpus: Cpus = 1
+    engine_gpus: GpuShare = 1
     sandbox_workers: int = Field(0, ge=0, le=4096)
     """With none, environments run in the process of `temper train`."""
     sandbox_cpus: Cpus = 1

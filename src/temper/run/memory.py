@@ -1,17 +1,18 @@
 """Whether a job fits in memory, from the model's config alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from temper.engine.core import cache_bytes_per_token
 from temper.errors import InputError
 from temper.kernels import Role, Weight
 from temper.machine import available_memory, gigabytes
-from temper.models.config import ModelConfig
+from temper.models.config import ModelConfig, Outline
 from temper.models.decoder import LanguageModel
 from temper.models.layer import Layer
-from temper.models.module import Model, role_of, weights_of
+from temper.models.module import Model, Roles, role_of, weights_of
 from temper.models.mtp import Drafter
 from temper.run.recipe import Recipe
+from temper.train.actor import trained_model
 from temper.train.algorithm import RlConfig
 from temper.train.config import TrainerConfig
 from temper.train.critic import ValueModel
@@ -19,57 +20,98 @@ from temper.train.sao import SaoConfig
 from temper.train.spill import aligned
 from temper.train.teachers import teacher_bytes
 
-# bf16 for the forward pass, transposed again for the backward pass, then fp32 master, gradient and two moments.
+# bf16 for the forward pass, on a CPU transposed for the backward pass, then fp32 master, gradient and two moments.
 _BYTES = {Role.FORWARD: 2, Role.FROZEN: 4, Role.TRAINED: 20}
-_GATHERED_BYTES = 14  # As gathered, packed twice, and a gradient with its copy for FSDP.
+_GPU_BYTES = {Role.FORWARD: 2, Role.FROZEN: 2, Role.TRAINED: 18}
+_LOGIT_BYTES, _GPU_HEAD_ROWS = 6, 1024  # A CPU holds too few rows of logits to count.
+ENGINE, ACTOR, ACTIVATIONS = "engine", "actor and its optimizer", "activations"
 
 
-def model_bytes(model: Model, role: Role | Callable[[Weight], Role]) -> int:
-    return sum(weight.shape.numel() * _BYTES[role_of(weight, role)] for weight in model.weights())
+def model_bytes(model: Model, role: Roles, *, gpu: bool = False) -> int:
+    return sum(one.shape.numel() * (_GPU_BYTES if gpu else _BYTES)[role_of(one, role)] for one in model.weights())
 
 
-def training_bytes(model: ModelConfig, recipe: Recipe, longest: int = 0) -> dict[str, int]:
-    """`longest` is the most tokens in a sequence, where that is known. Only what runs on this machine counts."""
-    if (cluster := recipe.cluster) and cluster.address:
-        return {}
-    ranks, engines = (cluster.trainers, cluster.engines) if cluster else (1, 1)
-    parts = {name: ranks * size for name, size in rank_bytes(model, recipe, ranks, longest).items()}
+def training_bytes(model: ModelConfig, recipe: Recipe, longest: int = 0, *, gpu: bool = False) -> dict[str, int]:
+    """Of all the run's workers. `longest` is the most tokens in a sequence, where that is known."""
+    ranks, engines = (cluster.trainers, cluster.engines) if (cluster := recipe.cluster) else (1, 1)
+    parts = {name: ranks * size for name, size in rank_bytes(model, recipe, ranks, longest, gpu=gpu).items()}
     if isinstance(recipe.algorithm, RlConfig) and recipe.remote is None:
-        cached = recipe.engine.cache_tokens or longest
-        parts["engine"] = model_bytes(LanguageModel(model), Role.FORWARD) + cached * cache_bytes_per_token(model)
-        parts["engine"] += model_bytes(Drafter(model), Role.FORWARD) if model.mtp else 0
-        parts["engine"] *= engines
+        parts[ENGINE] = (recipe.engine.cache_tokens or longest) * cache_bytes_per_token(model)
+        parts[ENGINE] += 0 if recipe.engine_shares_base else model_bytes(LanguageModel(model), Role.FORWARD)
+        parts[ENGINE] += model_bytes(Drafter(model), Role.FORWARD) if model.mtp else 0
+        parts[ENGINE] *= engines
     return parts
 
 
-def rank_bytes(model: ModelConfig, recipe: Recipe, ranks: int, longest: int = 0) -> dict[str, int]:
-    actor = LanguageModel(model)
-    parts = {"actor and its optimizer": model_bytes(actor, Role.TRAINED)}
+def rank_bytes(
+    model: ModelConfig, recipe: Recipe, ranks: int, longest: int = 0, *, gpu: bool = False
+) -> dict[str, int]:
+    actor, role = trained_model(model, recipe.lora)
+    parts = {ACTOR: model_bytes(actor, role, gpu=gpu)}
     if isinstance(recipe.algorithm, SaoConfig):
-        critic = ValueModel(model, recipe.critic)
-        parts["critic"] = model_bytes(critic.backbone, critic.role)
+        critic = ValueModel(model, recipe.critic, recipe.lora)
+        parts["critic"] = model_bytes(critic.backbone, critic.role, gpu=gpu)
+        if recipe.lora and ranks == 1:  # The rest is the actor's.
+            parts["critic"] = _BYTES[Role.TRAINED] * sum(
+                one.shape.numel() for one in _trained(critic.backbone, critic.role)
+            )
     for name, moments in zip(list(parts), _offloaded_moments(model, recipe), strict=False):
         parts[name] -= moments
     if ranks > 1:
-        layers = [sum(weight.shape.numel() for weight in weights_of(layer)) for layer in actor.layers]
+        frozen = actor.size() - sum(one.shape.numel() for one in _trained(actor, role))
+        parts[ACTOR] += 2 * frozen * gpu  # Shards are fp32, frozen or not.
         parts = {name: size // ranks for name, size in parts.items()}
-        parts["gathered weights"] = _GATHERED_BYTES * (actor.size() - sum(layers) + 2 * max(layers))
-    return parts | {"activations": activation_bytes(model, recipe.trainer, longest)}
+        layers = [_gathered_bytes(weights_of(layer), role, gpu=gpu) for layer in actor.layers]
+        parts["gathered weights"] = _gathered_bytes(actor.weights(), role, gpu=gpu) - sum(layers) + 2 * max(layers)
+    logits = _LOGIT_BYTES * model.vocab_size * (_GPU_HEAD_ROWS if gpu else 0)
+    return parts | {ACTIVATIONS: activation_bytes(model, recipe.trainer, longest) + logits}
 
 
-def stored_bytes(model: ModelConfig, recipe: Recipe, teachers: Sequence[ModelConfig]) -> list[int]:
+def transformers_bytes(model: Outline, parameters: int, recipe: Recipe, longest: int, *, gpu: bool) -> dict[str, int]:
+    """Rougher, since families differ in what they keep for the backward pass."""
+    frozen, width, layers = 2 if gpu else 4, model.hidden_size, model.num_hidden_layers
+    adapters = 20 * recipe.lora.rank * width if recipe.lora else 0
+    in_layer = max(0, parameters - model.vocab_size * width) // layers
+    parts = {ACTOR: frozen * parameters + 16 * adapters * layers if recipe.lora else 16 * parameters}
+    if isinstance(recipe.algorithm, SaoConfig):
+        parts["critic"] = 16 * (adapters or in_layer) * recipe.critic.depth(model)
+        parts["critic"] += 0 if recipe.lora else 4 * model.vocab_size * width
+    if isinstance(recipe.algorithm, RlConfig) and recipe.remote is None:
+        parts[ENGINE] = (recipe.engine.cache_tokens or longest) * cache_bytes_per_token(model)
+        parts[ENGINE] += 0 if recipe.engine_shares_base else frozen * parameters
+    budget, mode, layer = (
+        recipe.trainer.micro_batch_tokens,
+        recipe.trainer.activation_checkpointing,
+        30 * frozen * width,
+    )
+    kept, recomputed = layers * layer, 4 * layers * width + 2 * layer
+    states = max(budget * (recomputed if mode is True else kept), longest * (kept if mode is False else recomputed))
+    return parts | {ACTIVATIONS: states + 16 * model.vocab_size * max(budget, longest)}
+
+
+def stored_bytes(model: Outline, recipe: Recipe, teachers: Sequence[ModelConfig]) -> list[int]:
     """The size of each thing in the tiered store."""
-    return [aligned(size) for size in (*map(teacher_bytes, teachers), *_offloaded_moments(model, recipe))]
+    moments = _offloaded_moments(model, recipe) if isinstance(model, ModelConfig) else []
+    return [aligned(size) for size in (*map(teacher_bytes, teachers), *moments)]
+
+
+def _gathered_bytes(weights: Sequence[Weight], role: Roles, *, gpu: bool) -> int:
+    """As gathered, and packed, on a CPU twice. A trained one also has a gradient, and its copy for FSDP."""
+    return sum(one.shape.numel() * ((4 if gpu else 6) + 8 * (role_of(one, role) is Role.TRAINED)) for one in weights)
+
+
+def _trained(model: Model, role: Roles) -> list[Weight]:
+    return [weight for weight in model.weights() if role_of(weight, role) is Role.TRAINED]
 
 
 def _offloaded_moments(model: ModelConfig, recipe: Recipe) -> list[int]:
     """The actor's, and any critic's."""
     if not recipe.store.offload_optimizers:
         return []
-    groups = [[weight for weight in LanguageModel(model).weights() if role_of(weight, Role.TRAINED) is Role.TRAINED]]
+    groups = [_trained(*trained_model(model, recipe.lora))]
     if isinstance(recipe.algorithm, SaoConfig):
-        critic = ValueModel(model, recipe.critic)
-        groups.append([weight for weight in critic.backbone.weights() if critic.role(weight) is Role.TRAINED])
+        critic = ValueModel(model, recipe.critic, recipe.lora)
+        groups.append(_trained(critic.backbone, critic.role))
     head = 8 * (model.hidden_size + 64)
     return [head + sum(8 * weight.shape.numel() + 64 for weight in weights) for weights in groups]
 

@@ -18,7 +18,7 @@ log = logging.getLogger("temper")
 
 @runtime_checkable
 class Inexact(Protocol):
-    """An engine that does not promise the trainer's bits."""
+    """With a gap above 0, an engine that does not promise the trainer's bits."""
 
     tolerated_gap: float
 
@@ -36,11 +36,13 @@ async def probe_parity(
     scored = await asyncio.to_thread(trainer.logprobs, segments)
     gaps = [abs(a - b) for a, b in zip(sampled, scored, strict=True)]
     most, mean = max(gaps), fmean(gaps)
-    if not isinstance(engine, Inexact):
+    if not isinstance(engine, Inexact) or not engine.tolerated_gap:
         if most:
             log.warning(
                 "Engine and trainer disagree: a log-prob differs by %.3g. `temper parity` finds the layer.", most
             )
     elif mean > engine.tolerated_gap:
-        log.warning("The servers' log-probs differ from the trainer's by %.3g on average, over remote.max_gap.", mean)
+        log.warning(
+            "The engine's log-probs differ from the trainer's by %.3g on average, over %g.", mean, engine.tolerated_gap
+        )
     return {"parity/max_abs_diff": most, "parity/mean_abs_diff": mean, "parity/tokens": len(gaps)}

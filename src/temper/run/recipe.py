@@ -1,15 +1,17 @@
 """A recipe: every setting of a run."""
 
 from collections import Counter
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from temper.chat.effort import OPTION
-from temper.engine.core import EngineConfig
 from temper.engine.remote.config import RemoteConfig
+from temper.engine.stepper import EngineConfig
 from temper.envs.config import EnvConfig
 from temper.envs.user_code import is_reference
+from temper.kernels import DeviceName
+from temper.models.lora import LoraConfig
 from temper.report.config import TrackersConfig
 from temper.rollout.config import RolloutConfig
 from temper.run.cluster import ClusterConfig
@@ -38,6 +40,9 @@ MAX_IN_FLIGHT = 65_536
 
 class Recipe(Settings):
     model: str = Field(min_length=1)
+    device: DeviceName = "auto"
+    backend: Literal["auto", "temper", "transformers"] = "auto"
+    """"auto" leaves to transformers only the models that Temper does not define."""
     seed: int = 0
     steps: int = Field(100, ge=1, le=10**9)
     batch_size: int = Field(32, ge=1)
@@ -46,13 +51,14 @@ class Recipe(Settings):
     push_every: int = Field(1, ge=1)
     checkpoint_every: int = Field(50, ge=0)
     """0 saves only at the end, or on an interrupt."""
-    keep_checkpoints: int = Field(1, ge=1)
+    keep_checkpoints: int = Field(2, ge=1)
     parity_every: int = Field(10, ge=0)
     """0 probes only at the last step."""
     store_episodes: bool = True
 
     algorithm: SaoConfig | GrpoConfig | PpoConfig | OpdConfig | OwnConfig | SftConfig = SaoConfig()
     critic: CriticConfig = CriticConfig()
+    lora: LoraConfig | None = None
     distill: DistillConfig = DistillConfig()
     store: StoreConfig = StoreConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -70,6 +76,15 @@ class Recipe(Settings):
     def in_flight(self) -> int:
         """The buffer's capacity."""
         return (self.max_lag + 1) * self.batch_size
+
+    @property
+    def engine_device(self) -> str:
+        return self.device if self.engine.device == "auto" else self.engine.device
+
+    @property
+    def engine_shares_base(self) -> bool:
+        """Whether engine and trainer read one copy of the frozen weights."""
+        return self.lora is not None and self.cluster is None and self.engine.device in ("auto", self.device)
 
     @property
     def group_size(self) -> int:
@@ -121,6 +136,17 @@ class Recipe(Settings):
             raise ValueError(f"{self.algorithm.name} has no critic, so critic.pretrain_on would do nothing")
         if OPTION in self.rollout.template_options and self.rollout.effort:
             raise ValueError(f"rollout.effort draws each episode's level, so template_options cannot set {OPTION}")
+        if self.optimizer.warmup_steps > self.steps:
+            raise ValueError(
+                f"optimizer.warmup_steps = {self.optimizer.warmup_steps} is more than steps = {self.steps}, "
+                "so the learning rate would never reach its peak"
+            )
+        if self.cluster and (self.engine.device != "auto" or ":" in self.device):
+            raise ValueError(
+                'on a cluster Ray chooses each worker\'s GPU, so `device` is "auto", "cpu" or "cuda" for all'
+            )
+        if self.lora and isinstance(self.algorithm, SftConfig) and self.algorithm.router_bias_rate:
+            raise ValueError("algorithm.router_bias_rate changes the base model, which [lora] keeps frozen")
         if isinstance(self.algorithm, SftConfig):
             self._check_sft()
         else:

@@ -53,7 +53,7 @@ class RlRoutes:
 
     def __init__(self, server: Server, engine: "LocalEngine", receiver: "Receiver", key: str) -> None:
         self._server, self._engine, self._receiver, self._key = server, engine, receiver, key.encode()
-        self._model = engine.engine.model.config
+        self._model = receiver.config
         self._labels = ["default"]
         """Of each version of the engine's weights."""
         self._calls: set[_Call] = set()

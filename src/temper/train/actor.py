@@ -7,18 +7,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from temper import kernels
 from temper.episode import Segment
-from temper.kernels import Matrix
+from temper.kernels import Role
+from temper.models.config import ModelConfig
 from temper.models.decoder import LanguageModel
+from temper.models.lora import LoraConfig, adapter_role, attach
+from temper.models.module import Roles
+from temper.models.predictor import Predictions, Predictor
 from temper.train.config import TrainerConfig
 from temper.train.holding import Holding
 from temper.train.packing import Batch, MicroBatch, pack
 
 TokenLoss = Callable[[Tensor, Tensor], Tensor]
 """From the log-probs of some action tokens, and their numbers in the batch, to a loss for each."""
-StateLoss = Callable[[Tensor, Matrix], Tensor]
-"""From what the head reads for a micro-batch's actions, and the head, to a loss for each."""
+StateLoss = Callable[[Predictions], Tensor]
+"""From the predictions for a micro-batch's actions, to a loss for each."""
 
 
 class Scores(NamedTuple):
@@ -29,9 +32,19 @@ class Scores(NamedTuple):
     losses: Tensor
 
 
+def trained_model(config: ModelConfig, lora: LoraConfig | None) -> tuple[LanguageModel, Roles]:
+    """Unallocated, and the roles that its weights have in training."""
+    model = LanguageModel(config)
+    if lora is None:
+        return model, Role.TRAINED
+    attach(model.weights(), lora)
+    table = None if model.head is model.embedding else model.embedding
+    return model, lambda weight: Role.FORWARD if weight is table else adapter_role(weight)
+
+
 class Actor:
     def __init__(
-        self, model: LanguageModel, config: TrainerConfig, temperature: float, holding: Holding | None = None
+        self, model: Predictor, config: TrainerConfig, temperature: float, holding: Holding | None = None
     ) -> None:
         self.model, self.config, self.temperature = model, config, temperature
         self.holding = holding or Holding(model)
@@ -65,8 +78,7 @@ class Actor:
     def _forward(
         self, micro: MicroBatch, loss: TokenLoss | None, more: StateLoss | None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        model = self.model
-        states = model.normed(model(micro.inputs, routes=micro.routes, recompute=self.config.recomputes(micro)))
-        logprobs, entropies = kernels.token_logprobs(states, model.head, micro.targets, self.temperature, micro.nuclei)
-        losses = torch.zeros_like(entropies) if more is None else more(states, model.head)
+        predictions = self.model.predict(micro.inputs, micro.routes, recompute=self.config.recomputes(micro))
+        logprobs, entropies = predictions.logprobs(micro.targets, self.temperature, micro.nuclei)
+        losses = torch.zeros_like(entropies) if more is None else more(predictions)
         return losses if loss is None else losses + loss(logprobs, micro.actions), (logprobs.detach(), entropies)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from pydantic import Field
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from temper.episode import Segment
 from temper.errors import InputError
 from temper.kernels import Role, Weight
-from temper.models.config import ModelConfig
+from temper.models.config import ModelConfig, Outline
 from temper.models.decoder import Backbone
-from temper.models.module import is_indexer, weights_of
+from temper.models.lora import LoraConfig, attach, is_adapter
+from temper.models.module import Model, is_indexer, weights_of
 from temper.settings import RecipePath, Settings
 from temper.train.config import TrainerConfig
 from temper.train.holding import Holding
@@ -38,7 +39,7 @@ class CriticConfig(Settings):
     """Stored episodes on which the critic learns before step 1."""
     pretrain_steps: int = Field(50, ge=1, le=1_000_000)
 
-    def depth(self, model: ModelConfig) -> int:
+    def depth(self, model: Outline) -> int:
         if self.layers and self.layers > model.num_hidden_layers:
             raise InputError(f"critic.layers is {self.layers}, but the model has {model.num_hidden_layers}")
         return self.layers or min(model.num_hidden_layers, max(2, model.num_hidden_layers // 3))
@@ -47,29 +48,46 @@ class CriticConfig(Settings):
         return min(10, steps // 20) if self.warmup_steps is None else self.warmup_steps
 
 
-class ValueModel(nn.Module):
-    def __init__(self, model: ModelConfig, config: CriticConfig) -> None:
+class ValueHead(nn.Module):
+    """On a backbone that gives the states at a batch's outputs."""
+
+    def __init__(self, backbone: Model, width: int) -> None:
         super().__init__()
-        self.backbone = Backbone(model, config.depth(model))
+        self.backbone = backbone
         # Zero at first, so that early advantages are the reward and not noise.
-        self.head = nn.Parameter(torch.zeros(model.hidden_size))
+        self.head = nn.Parameter(torch.zeros(width))
         self.bias = nn.Parameter(torch.zeros(1))
+
+    def move_head(self, device: torch.device) -> Self:
+        self.head, self.bias = (nn.Parameter(one.detach().to(device)) for one in (self.head, self.bias))
+        return self
+
+    def forward(self, micro: MicroBatch, *, recompute: bool = False) -> Tensor:
+        """The value before each action token: [actions]."""
+        states = self.backbone(micro.inputs, recompute=recompute)  # Its routers are its own, so it replays no routes.
+        return (nn.functional.layer_norm(states, states.shape[1:]) * self.head).sum(1) + self.bias
+
+
+class ValueModel(ValueHead):
+    backbone: Backbone
+
+    def __init__(self, model: ModelConfig, config: CriticConfig, lora: LoraConfig | None = None) -> None:
+        """With `lora`, what would train gets adapters instead."""
+        super().__init__(Backbone(model, config.depth(model)), model.hidden_size)
         parts = [
             part
             for layer in self.backbone.layers
             for part in ((layer.mlp_norm, layer.mlp) if config.freeze_attention else (layer,))
         ]
         self._trained = {weight for part in parts for weight in weights_of(part) if not is_indexer(weight)}
+        if lora:
+            attach(self._trained, lora.model_copy(update={"targets": None}))
+            self._trained = set(filter(is_adapter, self.backbone.weights()))
 
     def role(self, weight: Weight) -> Role:
         if weight in self._trained:
             return Role.TRAINED
         return Role.FORWARD if weight is self.backbone.embedding or is_indexer(weight) else Role.FROZEN
-
-    def forward(self, micro: MicroBatch, *, recompute: bool = False) -> Tensor:
-        """The value before each action token: [actions]."""
-        states = self.backbone(micro.inputs, recompute=recompute)  # Its routers are its own, so it replays no routes.
-        return (nn.functional.layer_norm(states, states.shape[1:]) * self.head).sum(1) + self.bias
 
 
 class Update(NamedTuple):
@@ -81,7 +99,7 @@ class Update(NamedTuple):
 class Critic:
     def __init__(
         self,
-        model: ValueModel,
+        model: ValueHead,
         config: CriticConfig,
         actor_lr: float,
         optimizer: OptimizerConfig,

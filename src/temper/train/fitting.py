@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from temper import kernels
-from temper.errors import InputError
+from temper.errors import InputError, JobError
 from temper.files import sync
 from temper.kernels import Weight
 from temper.models.module import Model
@@ -35,7 +36,8 @@ class Schedule:
         self._weights, self.steps = list(filter(which, model.weights())), steps
 
     def update(self, step: int) -> None:
-        self._optimizer.step(self._config.lr_share(step - self.steps.start + 1, len(self.steps)))
+        if not math.isfinite(self._optimizer.step(self._config.lr_share(step - self.steps.start + 1, len(self.steps)))):
+            raise JobError(f"the {self._owner}'s gradient is not finite; lower the learning rate")
         self.refresh()
 
     def refresh(self) -> None:

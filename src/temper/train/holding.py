@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from temper.models.decoder import Backbone
+from temper.models.module import Model
 from temper.train.optimizer import Trained, trained_weights
 from temper.train.ranks import ALONE, Piece, Ranks
 
@@ -16,7 +16,7 @@ Pass = Callable[[], tuple[Tensor, Any]]
 class Holding:
     ranks: Ranks = ALONE
 
-    def __init__(self, model: Backbone) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
 
     def run(self, work: Pass) -> tuple[Tensor, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from temper import kernels
 from temper.algorithms.divergence import Divergence, full_kl, lumped, top_k_kl
-from temper.kernels import Matrix
+from temper.models.predictor import Predictions
 from temper.settings import Settings
 from temper.train.actor import Actor, StateLoss
 from temper.train.algorithm import Algorithm, Loss, RlConfig, Tokens
@@ -104,7 +104,7 @@ class Distillation:
         actions = reading.micro.actions
         self._logprobs[actions] = reading.logprobs(self._actor.temperature)
         for rows in kernels.row_chunks(actions) if self._config.form == "top_k" else ():
-            logprobs = self._distribution(kernels.logits(reading.states[rows], reading.head))
+            logprobs = self._distribution(reading.predictions.logits(rows))
             self._top_ids[actions[rows]] = ids = logprobs.topk(self._top_ids.shape[1]).indices
             self._top_logprobs[actions[rows]] = lumped(logprobs, ids)[0]
         return reading
@@ -112,7 +112,7 @@ class Distillation:
     def _distribution(self, logits: Tensor) -> Tensor:
         return (logits[:, : self._vocab] / self._actor.temperature).log_softmax(1)
 
-    def _divergence(self, actions: Tensor, reading: Reading | None, states: Tensor, head: Matrix) -> Tensor:
+    def _divergence(self, actions: Tensor, reading: Reading | None, predictions: Predictions) -> Tensor:
         reverse = self._config.direction == "reverse"
 
         def compare(rows: slice, logits: Tensor) -> Divergence:
@@ -120,11 +120,11 @@ class Distillation:
             if reading is None:
                 values, slopes = top_k_kl(student, self._top_ids[at], self._top_logprobs[at], reverse=reverse)
             else:
-                teacher = self._distribution(kernels.logits(reading.states[rows], reading.head))
+                teacher = self._distribution(reading.predictions.logits(rows))
                 values, slopes = full_kl(student, teacher, reverse=reverse)
             return Divergence(values, slopes / self._actor.temperature)
 
         taught = self._taught[actions]
-        values = torch.where(taught, kernels.head_loss(states, head, compare), 0)
+        values = torch.where(taught, predictions.loss(compare), 0)
         self._divergences[actions] = values.detach()
         return self._config.coef * values

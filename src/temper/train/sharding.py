@@ -4,7 +4,7 @@ FSDP owns the fp32 masters, and gathers a layer's in bf16 when the layer is reac
 add into gradient buffers, so each unit packs after a gather, and frees both again when it has been passed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,7 @@ class Sharded(Holding):
         tensors: StoredTensors,
         ranks: Ranks,
         device: torch.device,
+        adapters: Mapping[str, Tensor] | None = None,
     ) -> None:
         """`model` is unallocated. A rank reads only its own rows of `tensors`."""
         self.model, self.ranks, model.device = model, ranks, device
@@ -59,7 +60,8 @@ class Sharded(Holding):
         self._own = {w: _local(shard) for unit in units for w, shard in zip(unit.weights, unit.shards, strict=True)}
         for weight in self._own:
             for name, (rows, start, _) in self._pieces(weight):
-                rows.copy_(tensors.rows(name, start, start + len(rows)))
+                end, adapter = start + len(rows), (adapters or {}).get(name)
+                rows.copy_(tensors.rows(name, start, end) if adapter is None else adapter[start:end])
         model.around_layers = [partial(_through, unit) for unit in self._layers]
 
     def run(self, work: Pass) -> tuple[Tensor, Any]:
@@ -79,7 +81,7 @@ class Sharded(Holding):
 
     def trained(self, lr: float) -> dict[str, Trained]:
         own = [weight for weight in self.model.weights() if weight.role is Role.TRAINED]
-        return {next(iter(w.parts)): Trained(self._own[w], lr, w.maps, total_rows=w.shape[0]) for w in own}
+        return {w.name: Trained(self._own[w], lr, w.maps, total_rows=w.shape[0]) for w in own}
 
     def pieces(self) -> dict[str, Piece]:
         pieces = {name: one for w in self._own if w.role is Role.TRAINED for name, one in self._pieces(w)}

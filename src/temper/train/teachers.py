@@ -11,34 +11,34 @@ import torch
 from torch import Tensor
 
 from temper import kernels
-from temper.kernels import Matrix, Role
+from temper.kernels import Role
 from temper.models.checkpoint import Checkpoint
 from temper.models.config import ModelConfig
 from temper.models.decoder import LanguageModel
+from temper.models.predictor import Predictions, Predictor
 from temper.train.packing import Batch, MicroBatch
 from temper.train.store import Arrangement, TieredStore
 
 
 class Reading(NamedTuple):
-    """A teacher's pass over a micro-batch. `head` is valid until the next reading is asked for."""
+    """A teacher's pass over a micro-batch. It is valid until the next reading is asked for."""
 
     micro: MicroBatch
-    states: Tensor
-    head: Matrix
+    predictions: Predictions
+    vocab: int
 
     def logprobs(self, temperature: float) -> Tensor:
         """[actions], at the student's temperature and within its nuclei, so that the two can be subtracted."""
-        targets = self.micro.targets.clamp(max=self.head.shape[0] - 1)  # A longer table ends in padding.
-        return kernels.token_logprobs(self.states, self.head, targets, temperature, self.micro.nuclei)[0]
+        targets = self.micro.targets.clamp(max=self.vocab - 1)  # A longer table ends in padding.
+        return self.predictions.logprobs(targets, temperature, self.micro.nuclei)[0]
 
 
 class _Shell:
     """A model whose weights are views of whichever buffer the store gives it."""
 
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
-        self.model = LanguageModel(config)
-        with torch.device("meta") as meta:  # Memory that is taken and given back would still leave holes in the heap.
-            self.model.allocate(Role.FORWARD, meta).device = device
+        # Memory that is taken and given back would still leave holes in the heap.
+        self.model = LanguageModel(config).allocate(Role.FORWARD, device, torch.device("meta"))
         self._tensors = [tensor for weight in self.model.weights() for tensor in weight.forward_tensors()]
         self.arrangement = Arrangement([(tensor.shape, tensor.dtype) for tensor in self._tensors])
 
@@ -61,30 +61,49 @@ class _Shell:
 
 
 def teacher_bytes(config: ModelConfig) -> int:
-    return _Shell(config, torch.device("meta")).arrangement.size
+    """In the CPU's layout, which is the larger."""
+    return _Shell(config, kernels.CPU).arrangement.size
 
 
 class Teachers:
-    def __init__(self, checkpoints: Mapping[str, Checkpoint], store: TieredStore, device: torch.device) -> None:
-        self._store, self._shells = store, {name: _Shell(one.config, device) for name, one in checkpoints.items()}
+    def __init__(
+        self,
+        checkpoints: Mapping[str, Checkpoint],
+        store: TieredStore | None,
+        device: torch.device,
+        resident: Mapping[str, Predictor] | None = None,
+    ) -> None:
+        """Those of `checkpoints` come and go through the store. The `resident` ones stay where they are."""
+        self._store, self._resident = store, resident or {}
+        self._shells = {name: _Shell(one.config, device) for name, one in checkpoints.items()}
         self._items = {
             name: store.add(name, shell.arrangement.size, partial(shell.fill, checkpoints[name]))
             for name, shell in self._shells.items()
+            if store
         }
-        self.smallest_vocab = min(one.config.vocab_size for one in checkpoints.values())
+        models = [*(shell.model for shell in self._shells.values()), *self._resident.values()]
+        self.smallest_vocab = min(one.config.vocab_size for one in models)
 
     def read(self, batch: Batch) -> Generator[Reading, None, None]:
         """Each micro-batch whose part names a teacher. The next teacher is fetched while this one works."""
         runs = [(name, list(own)) for name, own in groupby(batch.micro_batches, lambda micro: micro.part) if name]
         for (name, micro_batches), following in zip_longest(runs, runs[1:]):
-            with self._store.hold(self._items[name]) as blob, self._shells[name].bound_to(blob) as model:
-                if following:
+            with self._held(name) as model:
+                if self._store and following and following[0] in self._items:
                     self._store.prefetch(self._items[following[0]])
                 yield from map(partial(_read, model), micro_batches)
 
+    @contextmanager
+    def _held(self, name: str) -> Iterator[Predictor]:
+        if self._store is None or name in self._resident:
+            yield self._resident[name]
+            return
+        with self._store.hold(self._items[name]) as blob, self._shells[name].bound_to(blob) as model:
+            yield model
+
 
 @torch.no_grad()
-def _read(model: LanguageModel, micro: MicroBatch) -> Reading:
+def _read(model: Predictor, micro: MicroBatch) -> Reading:
     # A student with a longer table now and then samples its padding.
     inputs = replace(micro.inputs, tokens=micro.inputs.tokens.clamp(max=model.config.vocab_size - 1))
-    return Reading(micro, model.normed(model(inputs)), model.head)  # Its routers are its own: no replay.
+    return Reading(micro, model.predict(inputs), model.config.vocab_size)  # Its routers are its own: no replay.

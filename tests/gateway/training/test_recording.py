@@ -300,8 +300,8 @@ def test_a_reward_sees_the_replies_and_not_the_examples_before_them(rig):
 @pytest.mark.parametrize(("top_p", "has_experts"), [(1.0, False), (0.9, True)])
 def test_the_trainer_gets_the_sampled_bits_from_free_and_constrained_turns(rig, top_p, has_experts):
     from temper.api.loading import load_engine, load_model, open_model
-    from temper.engine.core import EngineConfig
     from temper.engine.local import LocalEngine
+    from temper.engine.stepper import EngineConfig
     from temper.kernels import Role
     from temper.train.actor import Actor
     from temper.train.config import TrainerConfig

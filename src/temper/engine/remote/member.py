@@ -24,7 +24,7 @@ from temper.engine.remote.snapshots import Snapshot
 from temper.engine.remote.vllm import Vllm
 from temper.errors import InputError, JobError
 from temper.generation import ROUTE_TYPE, EngineLost, FinishReason, Generation, Request, Route, check_tokens
-from temper.models.config import ModelConfig
+from temper.models.config import ModelConfig, Outline
 
 STOP_CHUNK_TOKENS = 32
 """Stop strings are found here, not by the server, which samples the rest of that chunk in vain."""
@@ -36,7 +36,7 @@ class RemoteEngine:
     """It samples only after `describe` and a first push."""
 
     def __init__(
-        self, url: str, config: RemoteConfig, headers: Mapping[str, str], model: ModelConfig, *, routes: bool
+        self, url: str, config: RemoteConfig, headers: Mapping[str, str], model: Outline, *, routes: bool
     ) -> None:
         self.url, self._config, self._model, self._wants_routes = url, config, model, routes
         self._connection = Connection(url, headers, config.request_timeout)
@@ -153,7 +153,7 @@ class RemoteEngine:
     def _routes(self, chunk: Chunk, positions: int) -> list[Route] | None:
         """Servers have a row for every layer, and we for those with experts."""
         model, layers = self._model, self._model.num_hidden_layers
-        assert model.experts is not None
+        assert isinstance(model, ModelConfig) and model.experts is not None
         shape = positions, layers, model.experts.num_experts_per_tok
         if chunk.experts is None or chunk.experts.size != math.prod(shape):
             return None

@@ -18,6 +18,8 @@ from temper.errors import InputError, JobError
 from temper.generation import EngineLost
 from temper.models import attachments
 from temper.models.checkpoint import Checkpoint
+from temper.models.files import ModelFiles
+from temper.models.lora import LoraConfig
 
 log = logging.getLogger("temper")
 
@@ -30,21 +32,31 @@ class RemoteRouter(Router):
 @contextlib.asynccontextmanager
 async def open_remote(
     config: RemoteConfig,
-    checkpoint: Checkpoint,
+    checkpoint: ModelFiles,
     examiner: Examiner,
     *,
     headers: Mapping[str, str] | None = None,
     routes: bool = False,
+    lora: LoraConfig | None = None,
 ) -> AsyncIterator[RemoteRouter]:
-    """Every server has the weights of `checkpoint`, as version 0, and has passed `examiner`."""
+    """Every server has the weights of `checkpoint`, as version 0, and has passed `examiner`.
+
+    With `lora`, what is pushed are adapters, and the servers get them merged.
+    """
     broadcast.device_for(config.weights)
-    if routes and not any(map(checkpoint.config.has_experts, range(checkpoint.config.num_hidden_layers))):
+    if routes and not checkpoint.config.any_experts:
         raise InputError(f"engine.routing_replay needs experts, and {checkpoint.name} has none")
     async with contextlib.AsyncExitStack() as stack:
         snapshots = await asyncio.to_thread(stack.enter_context, open_snapshots(config, checkpoint))
         pool = _Pool(config, checkpoint, snapshots, examiner, headers or {}, routes)
         stack.push_async_callback(pool.close)
-        async with RemoteRouter(await pool.start(), config, pool.replace, pool.snapshot) as router:
+
+        async def snapshot(weights: Weights, version: int) -> Weights:
+            return await asyncio.to_thread(
+                lambda: snapshots.take(checkpoint.merged(weights, lora) if lora else weights)
+            )
+
+        async with RemoteRouter(await pool.start(), config, pool.replace, snapshot) as router:
             router.tolerated_gap = config.max_gap
             yield router
 
@@ -53,7 +65,7 @@ class _Pool:
     def __init__(
         self,
         config: RemoteConfig,
-        checkpoint: Checkpoint,
+        checkpoint: ModelFiles,
         snapshots: InMemory | OnDisk,
         examiner: Examiner,
         headers: Mapping[str, str],
@@ -85,9 +97,6 @@ class _Pool:
             return await self._admit(lost.url, await asyncio.to_thread(self._snapshots.first), is_back=True)
         except InputError as error:
             raise JobError(str(error)) from None
-
-    async def snapshot(self, weights: Weights, version: int) -> Weights:
-        return await asyncio.to_thread(self._snapshots.take, weights)
 
     async def close(self) -> None:
         await asyncio.gather(*(engine.close() for engine in self._admitted.values()))
@@ -134,8 +143,10 @@ class _Pool:
         checkpoint, kind = self._checkpoint, self._checkpoint.config.model_type
         if server.model_type not in (None, kind):
             raise InputError(f"{engine.name} serves a {server.model_type!s:.40}, and {checkpoint.name} is a {kind}")
-        if not server.is_temper and any(
-            attachments.is_attached(name, checkpoint.config) for name in checkpoint.tensors
+        if (
+            isinstance(checkpoint, Checkpoint)
+            and not server.is_temper
+            and any(attachments.is_attached(name, checkpoint.config) for name in checkpoint.tensors)
         ):
             raise InputError(
                 f"{checkpoint.name} has attached indexers or an MTP layer, which {engine.name} cannot load"

@@ -12,6 +12,8 @@ from temper.engine.local import LocalEngine
 from temper.engine.remote.broadcast import TorchGroup, detached, join_store
 from temper.errors import InputError
 from temper.models.checkpoint import Checkpoint
+from temper.models.decoder import LanguageModel
+from temper.models.lora import is_adapter
 
 _TIMEOUT_SECONDS = 600
 _MAX_GROUPS = 8
@@ -26,7 +28,10 @@ class Receiver:
     """
 
     def __init__(self, engine: LocalEngine) -> None:
-        self._engine, self._model = engine, engine.engine.model
+        if not isinstance(model := engine.engine.model, LanguageModel) or any(map(is_adapter, model.weights())):
+            raise InputError("the RL routes need a whole model, not an adapter, and one that Temper defines itself")
+        self._engine, self._model = engine, model
+        self.config = model.config
         self._shapes = self._model.shapes()
         self._groups: dict[str, TorchGroup] = {}
         self._gathered: dict[str, Tensor] = {}

@@ -20,6 +20,7 @@ from temper.errors import InputError, JobError
 from temper.files import locked
 from temper.models.checkpoint import Checkpoint
 from temper.models.decoder import LanguageModel
+from temper.models.files import ModelFiles
 
 _KEPT = 2
 """Besides the first. SGLang goes back to the folder before, should a load fail."""
@@ -53,21 +54,20 @@ class InMemory:
 class OnDisk:
     """Each snapshot is a whole checkpoint, in a folder of a new name, so that no server reads one half written."""
 
-    def __init__(self, checkpoint: Checkpoint, folder: Path, as_served: PurePosixPath) -> None:
+    def __init__(self, checkpoint: ModelFiles, folder: Path, as_served: PurePosixPath) -> None:
         self._checkpoint, self._folder, self._as_served = checkpoint, folder, as_served
         self._numbers, self._pushed = count(1), list[Path]()
-        self._first = self._write(checkpoint.tensors, "0")
+        self._first = self._write({}, "0")
 
     def first(self) -> Snapshot:
         """The checkpoint's own. It stays, since a server that comes back is probed with it."""
         return self._first
 
     def take(self, weights: Mapping[str, Tensor]) -> Snapshot:
-        before = Checkpoint(str(self._pushed[-1])) if self._pushed else self._checkpoint
         while len(self._pushed) >= _KEPT:
             shutil.rmtree(self._pushed.pop(0), ignore_errors=True)
         name = str(next(self._numbers))
-        snapshot = self._write(ChainMap(weights, before.tensors), name)  # type: ignore[arg-type]  # It is only read.
+        snapshot = self._write(weights, name)
         self._pushed.append(self._folder / name)
         return snapshot
 
@@ -75,7 +75,12 @@ class OnDisk:
         checkpoint, folder = self._checkpoint, self._folder / name
         try:
             folder.mkdir()
-            checkpoint.write(checkpoint.stored_config, tensors.__getitem__, torch.bfloat16, folder)
+            if isinstance(checkpoint, Checkpoint):
+                before = (Checkpoint(str(self._pushed[-1])) if self._pushed else checkpoint).tensors
+                whole: Mapping[str, Tensor] = ChainMap(tensors, before)  # type: ignore[arg-type]  # It is only read.
+                checkpoint.write(checkpoint.stored_config, whole.__getitem__, torch.bfloat16, folder)
+            else:
+                checkpoint.export(tensors, folder)
             # safetensors makes its files private, and a server often runs as another user.
             for file in folder.rglob("*.safetensors"):
                 shutil.copymode(folder / "config.json", file)
@@ -87,8 +92,9 @@ class OnDisk:
 
 
 @contextlib.contextmanager
-def open_snapshots(config: RemoteConfig, checkpoint: Checkpoint) -> Iterator[InMemory | OnDisk]:
+def open_snapshots(config: RemoteConfig, checkpoint: ModelFiles) -> Iterator[InMemory | OnDisk]:
     if config.weights != "disk":
+        assert isinstance(checkpoint, Checkpoint)
         yield InMemory(checkpoint)
         return
     shared, prefix = config.folder or Path(tempfile.gettempdir()), f"temper-weights-{socket.gethostname()}-"

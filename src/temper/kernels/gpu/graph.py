@@ -12,7 +12,8 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         """Its graphs share their memory, and so the result of one is valid until any is played."""
-        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def padded(self, rows: int) -> int:
         """A graph takes a fraction of a second to make, and a few more rows cost next to nothing."""

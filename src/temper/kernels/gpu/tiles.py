@@ -20,7 +20,7 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 NEVER = tl.constexpr(float("-inf"))
 
 
-def launch(kernel: Any, grid: Sequence[int], first: Tensor, *arguments: object, **options: object) -> None:
+def launch(kernel: Any, grid: Sequence[int], first: Tensor, /, *arguments: object, **options: object) -> None:
     """On the GPU that holds `first`. As on the CPU, the compiler may not fuse operations by itself."""
     if all(grid):
         with torch.cuda.device(first.device):

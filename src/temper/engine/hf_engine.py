@@ -1,0 +1,105 @@
+"""Rollout by transformers' `generate`, which knows every family's cache. The draws are still ours."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from temper.engine.scheduler import Sequence
+from temper.engine.stepper import EngineConfig, Stepper
+from temper.generation import Request
+from temper.kernels import pages_for
+from temper.models.hf.model import HfModel
+
+_LEAST_TOKENS, _MOST_TOKENS = 32, 256
+"""Of a step. Each one prefills its sequences anew, but only between steps can requests and weights come in."""
+
+
+class HfEngine(Stepper):
+    model: HfModel
+    tolerated_gap = 0.1
+
+    def __init__(self, model: HfModel, config: EngineConfig, cache_tokens: int) -> None:
+        super().__init__(model, config, min(model.config.context_length, cache_tokens))
+        self._cache_tokens, self._queue, self._running = cache_tokens, list[Sequence](), list[Sequence]()
+        model.net.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]  # The model's may have penalties.
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue)
+
+    def stats(self) -> dict[str, int]:
+        running = self._running
+        return super().stats() | {
+            "running_sequences": len(running),
+            "waiting_sequences": max(0, len(self._queue) - len(running)),
+            "cache_pages": pages_for(self._cache_tokens),
+            "cache_pages_held": pages_for(sum(len(one.tokens) for one in running)),
+            "preemptions": 0,
+        }
+
+    def add(self, request: Request) -> Sequence:
+        sequence = self._new_sequence(request)
+        self._queue.insert(0 if request.urgent else len(self._queue), sequence)
+        return sequence
+
+    def abort(self, sequence: Sequence) -> None:
+        sequence.output.finish_reason = "abort"
+        self._queue.remove(sequence)
+
+    @torch.inference_mode()
+    def step(self) -> list[Sequence]:
+        """Goes on until half of the batch has ended."""
+        batch, device, ended = self._choose(), self.model.device, set[Sequence]()
+        self._running, longest = batch, max(len(one.tokens) for one in batch)
+        prompts = [torch.tensor(one.tokens) for one in batch]
+        ids, mask = (
+            pad_sequence(rows, batch_first=True, padding_side="left").to(device)
+            for rows in (prompts, list(map(torch.ones_like, prompts)))
+        )
+        note_pass = self._pass_timer(ids.numel() - len(batch))
+
+        def choose(_: Tensor, scores: Tensor) -> Tensor:
+            live = [row for row, one in enumerate(batch) if one not in ended]
+            ended.update(self._sample([batch[row] for row in live], scores[live].float()))
+            note_pass(len(live))
+            chosen = ids.new_tensor([[one.tokens[-1]] for one in batch])
+            return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0)
+
+        def is_over(so_far: Tensor, *_: object, **__: object) -> Tensor:
+            is_thin = 2 * len(ended) >= len(batch) and so_far.shape[1] - longest >= _LEAST_TOKENS
+            return so_far.new_full((len(batch),), is_thin or len(ended) == len(batch), dtype=torch.bool)
+
+        limit = min(_MOST_TOKENS, self.context_length - longest)
+        settings = GenerationConfig(max_new_tokens=limit, do_sample=False, pad_token_id=0, use_cache=True)  # type: ignore[no-untyped-call]
+        hooks = {
+            "logits_processor": LogitsProcessorList([choose]),
+            "stopping_criteria": StoppingCriteriaList([is_over]),
+        }
+        with self.model.autocast():
+            self.model.net.generate(input_ids=ids, attention_mask=mask, generation_config=settings, **hooks)
+        self._queue, self._running = [one for one in self._queue if one not in ended], []
+        return [one for one in batch if one in ended]
+
+    def _choose(self) -> list[Sequence]:
+        """The oldest, as far as their padded cache fits."""
+        batch, longest = list[Sequence](), 0
+        for one in self._queue[: self.config.max_sequences]:
+            longest = max(longest, len(one.tokens) + min(_MOST_TOKENS, one.request.max_new_tokens))
+            if batch and (len(batch) + 1) * longest > self._cache_tokens:
+                break
+            batch.append(one)
+        return batch
+
+    def _pass_timer(self, prefilled: int) -> Callable[[int], None]:
+        start = time.perf_counter()
+
+        def note(decoded: int) -> None:
+            nonlocal start, prefilled
+            self.passes.add(prefilled, decoded, (now := time.perf_counter()) - start)
+            start, prefilled = now, 0
+
+        return note

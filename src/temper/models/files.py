@@ -1,0 +1,107 @@
+"""A model's files, in transformers' format. Only JSON and safetensors are read, so loading runs no code."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from temper.errors import InputError
+from temper.models import peft
+from temper.models.config import Outline
+from temper.models.hub import fetch
+from temper.models.lora import LoraConfig, Merged
+from temper.models.tensors import INDEX, SINGLE, StoredTensors, read_json
+
+CONFIGS = ("config.json", "generation_config.json")
+
+
+class ModelFiles:
+    """A hub name or a folder, of a model or of an adapter for one.
+
+    Weights are fetched only when asked for, so that a model can be refused before that.
+    """
+
+    config: Outline
+    inexact = ""
+    """What to tell the user, if rollout and training of this model do not agree to the bit."""
+
+    def __init__(
+        self, model: str, companions: Sequence[str] = (), config_file: str = "config.json", more: Sequence[str] = ()
+    ) -> None:
+        """`companions` are patterns of more files, such as the tokenizer's, to fetch and to carry into `export`."""
+        self.name, self._companions, patterns = model, companions, [*CONFIGS, *companions, *more]
+        self.folder = self._base_folder = fetch(model, [*patterns, peft.CONFIG])
+        """It has the companions."""
+        is_adapter = (self.folder / peft.CONFIG).exists() and not (self.folder / config_file).exists()
+        self.adapter = peft.StoredAdapter(model, self.folder) if is_adapter else None
+        self._base = self.adapter.base if self.adapter else model
+        if self.adapter:
+            try:
+                self._base_folder = fetch(self._base, patterns)
+            except InputError as error:
+                raise InputError(f"the base of the adapter {model}: {error}") from None
+            self.folder = self.folder if any(self.folder.glob("tokenizer*")) else self._base_folder
+        self.raw_config = read_json(self._base_folder / config_file)
+
+    @cached_property
+    def eos_tokens(self) -> frozenset[int]:
+        files = [self._base_folder / name for name in CONFIGS]
+        given = [read_json(file).get("eos_token_id") for file in files if file.exists()]
+        return frozenset(id for ids in given for id in (ids if isinstance(ids, list) else [ids]) if id is not None)
+
+    @property
+    def base_tensors(self) -> StoredTensors:
+        """As they are stored, without any adapter."""
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of an export: fp32 if the model came so, and otherwise the bf16 that runs."""
+        floats = {dtype for dtype in self.base_tensors.dtypes.values() if "F" in dtype}
+        return torch.float32 if floats == {"F32"} else torch.bfloat16
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells models apart, wherever they lie, without reading them whole."""
+        config = self.config.model_dump(mode="json", exclude_none=True)
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        for name in sorted(self.base_tensors):
+            digest.update(self.base_tensors.first_rows(name, 4).float().numpy().tobytes())
+        for _, tensor in sorted(self.adapter.tensors.items()) if self.adapter else ():
+            digest.update(tensor[:4].float().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def merged(self, adapters: Mapping[str, Tensor], config: LoraConfig) -> Merged:
+        """What `export` takes, to write this model with the adapters in it."""
+        raise NotImplementedError
+
+    def export(self, changed: Mapping[str, Tensor], folder: Path) -> None:
+        """Write this model with some other weights."""
+        raise NotImplementedError
+
+    def export_adapter(self, adapters: Mapping[str, Tensor], config: LoraConfig, folder: Path) -> None:
+        folder.mkdir()
+        copy_files(self.folder, self._companions, folder)
+        peft.write_adapter(adapters, config, self.name, folder)
+
+    def _weight_files(self, more: Sequence[str] = ()) -> list[Path]:
+        folder = fetch(self._base, [SINGLE, "model*-of-*.safetensors", INDEX, *more])
+        if (folder / SINGLE).exists():
+            names = [SINGLE]
+        elif (folder / INDEX).exists():
+            names = sorted({Path(name).name for name in read_json(folder / INDEX).get("weight_map", {}).values()})
+        else:
+            raise InputError(f"{self._base} has no {SINGLE}. Pickled weights are not read, since they can run code")
+        return [folder / name for name in (*names, *more)]
+
+
+def copy_files(source: Path, patterns: Sequence[str], folder: Path) -> None:
+    for pattern in patterns:
+        for file in source.glob(pattern):
+            (folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, folder / file.relative_to(source))

@@ -1,0 +1,201 @@
+"""A transformers model behind the face that the trainer knows."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from temper import kernels
+from temper.kernels import LogitLoss, Role, Weight
+from temper.models.config import Outline
+from temper.models.decoder import TokenBatch
+from temper.models.hf.structure import Net, cut_to, is_attention, is_transposed, layers_of, linear_maps, map_shape, twin
+from temper.models.lora import DOWN, UP, LoraConfig, initial_adapter
+from temper.models.predictor import Predictor
+from temper.nucleus import Nucleus
+
+_LEAST_FILL = 0.75
+"""Sequences share a padded pass only if each is at least this share of the longest."""
+
+
+def frozen_dtype(device: torch.device) -> torch.dtype:
+    """Most CPUs are slower in bf16."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+class _Parameter(Weight):
+    def __init__(self, name: str, tensor: nn.Parameter, *, is_map: bool) -> None:
+        super().__init__({name: len(tensor)}, *tensor.shape[1:], maps=None if is_map else ())
+        self.rounded = tensor.detach()
+        if tensor.requires_grad:
+            self.role, self.master = Role.TRAINED, tensor
+
+    def round(self, parts: Sequence[Tensor]) -> None:
+        if self.master is None:  # Otherwise the model computes with the master itself.
+            self.rounded.copy_(parts[0])
+
+
+class Logits(NamedTuple):
+    every: Tensor
+    """fp32 [rows, vocab]"""
+
+    def logprobs(self, tokens: Tensor, temperature: float, nuclei: Sequence[Nucleus | None]) -> tuple[Tensor, Tensor]:
+        scores = self.every / (temperature or 1)
+        with torch.no_grad():
+            entropies = torch.cat(
+                [torch.special.entr(scores[rows].softmax(1)).sum(1) for rows in kernels.row_chunks(scores)]
+            )
+        if any(nuclei):
+            kernels.restrict(cuts := torch.zeros_like(scores), nuclei)
+            scores = scores + cuts
+        return scores.gather(1, tokens.long()[:, None])[:, 0] - scores.logsumexp(1), entropies
+
+    def logits(self, rows: slice) -> Tensor:
+        return self.every[rows].detach()
+
+    def loss(self, loss: LogitLoss) -> Tensor:
+        losses = []
+        for rows in kernels.row_chunks(self.every):
+            values, slopes = loss(rows, self.logits(rows))
+            along = (self.every[rows, : slopes.shape[1]] * slopes).sum(1)
+            losses.append(values + (along - along.detach()))
+        return torch.cat(losses)
+
+
+class HfModel(Predictor):
+    """Dropout stays off, as it is in the rollout."""
+
+    def __init__(self, net: Net, config: Outline, device: torch.device) -> None:
+        super().__init__()
+        self.net, self.config, self.device = net.to(device), config, device
+        self._pristine = [twin(self.net)]  # In a list, or it would count as a part.
+        self._adapters: dict[str, nn.Parameter] = {}
+
+    def sharing(self) -> "HfModel":
+        """Another model on the same tensors, without the adapters."""
+        return HfModel(twin(self._pristine[0]), self.config, self.device)
+
+    def cut_to(self, depth: int, device: torch.device) -> "HfModel":
+        """Its first layers, on that device. This model is spent."""
+        cut_to(self.net, depth)
+        return HfModel(self.net, self.config, device)
+
+    def unfreeze(self, which: Callable[[str], bool] = lambda _: True) -> Self:
+        for name, parameter in self.net.named_parameters():
+            if which(name) and parameter.dim() and parameter.is_floating_point():
+                parameter.data = parameter.data.contiguous()
+                parameter.requires_grad_()
+        return self
+
+    def adapt(self, config: LoraConfig, seed: int, *, trains: bool, which: Callable[[str], bool] | None = None) -> Self:
+        maps = {name: one for name, one in linear_maps(self.net).items() if which is None or which(name)}
+        for name in sorted(config.chosen(list(maps))):
+            outputs, inputs = map_shape(maps[name])
+            for end, shape in ((DOWN, (config.rank, inputs)), (UP, (outputs, config.rank))):
+                self._adapters[name + end] = nn.Parameter(
+                    initial_adapter(name + end, shape, seed).to(self.device), trains
+                )
+            maps[name].register_forward_hook(
+                partial(_add_adapter, self._adapters[name + DOWN], self._adapters[name + UP], config.scale)
+            )
+        return self
+
+    def layer_parts(self, *, attention: bool) -> Callable[[str], bool]:
+        """Tells their names. A family with nothing but attention in its layers, such as Mamba, keeps that."""
+        prefix = f"{layers_of(self.net)[0]}."
+        attention = attention or all(map(is_attention, linear_maps(self.net)))
+        return lambda name: name.startswith(prefix) and (attention or not is_attention(name))
+
+    def weights(self) -> list[Weight]:
+        maps = {
+            f"{name}.weight"
+            for name, one in self.net.named_modules()
+            if one is not self.net.get_output_embeddings() and _is_linear(one)
+        }
+        parameters = {name: one for name, one in self.net.named_parameters() if one.dim()} | self._adapters
+        return [
+            _Parameter(name, one, is_map=name in maps or name in self._adapters) for name, one in parameters.items()
+        ]
+
+    def predict(self, batch: TokenBatch, routes: Tensor | None = None, *, recompute: bool = False) -> Logits:
+        return Logits(self._at_outputs(batch, self._logits, recompute=recompute))
+
+    def forward(self, batch: TokenBatch, *, recompute: bool = False) -> Tensor:
+        """What the head would read."""
+
+        def states(inputs: dict[str, Any], wanted: tuple[Tensor, Tensor]) -> Tensor:
+            last: Tensor = self.net.base_model(**inputs)[0]
+            return last[wanted]
+
+        return self._at_outputs(batch, states, recompute=recompute)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda")
+
+    def _logits(self, inputs: dict[str, Any], wanted: tuple[Tensor, Tensor]) -> Tensor:
+        """The head sees only the wanted rows. Whatever the model then does to its logits, such as a soft cap, stays."""
+        narrowed = []
+
+        def narrow(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            narrowed.append(True)
+            return arguments[0][wanted][None]
+
+        head = self.net.get_output_embeddings()
+        with head.register_forward_pre_hook(narrow) if isinstance(head, nn.Linear) else contextlib.nullcontext():
+            logits: Tensor = self.net(**inputs).logits
+        return logits[0] if narrowed else logits[wanted]
+
+    def _at_outputs(
+        self, batch: TokenBatch, run: Callable[[dict[str, Any], tuple[Tensor, Tensor]], Tensor], *, recompute: bool
+    ) -> Tensor:
+        """Unpacks the batch into whole sequences, shared prefixes and all, and pads those of like length."""
+        layout, outputs = batch.layout, batch.outputs
+        assert outputs is not None
+        lengths = layout.spans[:, 2].tolist()
+        sequences = torch.split(batch.tokens[layout.key_rows].long(), lengths)
+        owners = torch.bucketize(outputs, layout.spans[:, 0].contiguous(), right=True) - 1
+        results, places = [], []
+        for numbers in _of_like_length(lengths):
+            rows, own = (owners[:, None] == owners.new_tensor(numbers)).nonzero(as_tuple=True)
+            ids = pad_sequence([sequences[number] for number in numbers], batch_first=True)
+            mask = pad_sequence([torch.ones_like(sequences[number]) for number in numbers], batch_first=True)
+            inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+            with self.autocast(), self._recomputing() if recompute else contextlib.nullcontext():
+                results.append(run(inputs, (own, layout.positions[outputs[rows]])).float())
+            places.append(rows)
+        return results[0] if len(results) == 1 else torch.cat(results)[torch.cat(places).argsort()]
+
+    @contextlib.contextmanager
+    def _recomputing(self) -> Iterator[None]:
+        """transformers' own switch needs training mode, which would bring dropout back."""
+        layers = layers_of(self.net)[1]
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def _add_adapter(down: Tensor, up: Tensor, scale: float, _: nn.Module, inputs: tuple[Tensor], out: Tensor) -> Tensor:
+    return out + (linear(linear(inputs[0].to(down.dtype), down), up) * scale).to(out.dtype)
+
+
+def _of_like_length(lengths: Sequence[int]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
+        if not groups or lengths[number] < _LEAST_FILL * lengths[groups[-1][0]]:
+            groups.append([])
+        groups[-1].append(number)
+    return groups

@@ -1,0 +1,63 @@
+"""Finding the parts of a transformers model, whatever its family."""
+
+import copy
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from temper.errors import InputError
+
+Net = Any
+"""A `PreTrainedModel`."""
+_ROUTERS = "gate", "router", "shared_expert_gate"
+_MIXING = "attn", "attention", "mixer", "embed"
+
+
+def twin(net: Net) -> Net:
+    """New modules around the same tensors."""
+    return copy.deepcopy(net, {id(one): one for one in (*net.parameters(), *net.buffers())})
+
+
+def layers_of(net: Net) -> tuple[str, nn.ModuleList]:
+    """The list with the most weights, and its name."""
+    lists = [(name, one) for name, one in net.named_modules() if isinstance(one, nn.ModuleList)]
+    if not lists:
+        raise InputError(f"{type(net).__name__} has no list of layers, which a critic and LoRA need")
+    return max(lists, key=lambda pair: sum(one.numel() for one in pair[1].parameters()))
+
+
+def cut_to(net: Net, depth: int) -> None:
+    del layers_of(net)[1][depth:]
+    for config in {id(one.config): one.config for one in net.modules() if hasattr(one, "config")}.values():
+        if isinstance(getattr(type(config), "num_hidden_layers", None), property):
+            continue
+        if hasattr(config, "num_hidden_layers"):
+            config.num_hidden_layers = depth
+
+
+def linear_maps(net: Net) -> dict[str, nn.Module]:
+    """Those within the layers, less routers and what a recurrent mixer reads without calling it."""
+    prefix, layers = layers_of(net)
+    maps = {name: one for name, one in layers.named_modules(prefix=prefix) if isinstance(one, nn.Linear | Conv1D)}
+    return {
+        name: one
+        for name, one in maps.items()
+        if name.rpartition(".")[2] not in _ROUTERS
+        and not name.endswith(("dt_proj", "mixer.out_proj", "mamba.out_proj"))
+    }
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """GPT-2 stores [inputs, outputs]."""
+    return isinstance(module, Conv1D)
+
+
+def map_shape(module: Any) -> tuple[int, ...]:
+    """[outputs, inputs]"""
+    return tuple(module.weight.T.shape if is_transposed(module) else module.weight.shape)
+
+
+def is_attention(name: str) -> bool:
+    """By a weight's name. The norm after attention belongs to the MLP."""
+    return any(word in part and not part.startswith("post_") for part in name.lower().split(".") for word in _MIXING)

@@ -1,0 +1,35 @@
+"""All that training knows of a language model."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from torch import Tensor
+
+from temper.kernels import LogitLoss
+from temper.models.config import Outline
+from temper.models.module import Model
+from temper.nucleus import Nucleus
+
+if TYPE_CHECKING:
+    from temper.models.decoder import TokenBatch
+
+
+class Predictions(Protocol):
+    """A distribution over the next token for each wanted row of a batch. It need not be held whole."""
+
+    def logprobs(self, tokens: Tensor, temperature: float, nuclei: Sequence[Nucleus | None]) -> tuple[Tensor, Tensor]:
+        """Each row's log-prob of its token within its nucleus, and its entropy over the whole vocabulary."""
+
+    def logits(self, rows: slice) -> Tensor:
+        """With no gradient."""
+
+    def loss(self, loss: LogitLoss) -> Tensor:
+        """[rows]"""
+
+
+class Predictor(Model):
+    config: Outline
+
+    def predict(self, batch: "TokenBatch", routes: Tensor | None = None, *, recompute: bool = False) -> Predictions:
+        """With `recompute`, each layer keeps only its input for the backward pass."""
+        raise NotImplementedError

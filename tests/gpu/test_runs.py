@@ -1,0 +1,177 @@
+"""Whole jobs on the GPU. On the simulated one, a tensor that is made on the wrong device ends them."""
+
+import json
+
+import pytest
+import torch
+
+from benchmarks.gpu import SHAPES, main
+from temper import api, kernels
+from temper.api.loading import load_model, open_model
+from temper.engine.stepper import EngineConfig
+from temper.episode import Segment
+from temper.generation import Request, Sampling
+from temper.kernels import Role
+from temper.train.actor import Actor
+from temper.train.config import TrainerConfig
+from tests.support.models import (
+    GPU,
+    add_parts,
+    gradients,
+    make_engine,
+    random_tokens,
+    reference,
+    reference_logprobs,
+    relative_error,
+    run,
+    save_tiny,
+    score,
+    text_segment,
+)
+from tests.support.other_models import save_other
+from tests.support.projects import Project, save_word_model
+
+SMALL = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+"""Few tiles, for the interpreter."""
+SMALL_GLM = SMALL | {
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "index_topk_pattern": "FS",
+    "index_topk": 4,
+    "n_routed_experts": 3,
+    "moe_intermediate_size": 16,
+}
+
+
+def actor_on_gpu(folder, temperature=1.0):
+    return Actor(load_model(open_model(folder), Role.TRAINED, GPU), TrainerConfig(), temperature)
+
+
+@pytest.fixture
+def small(tmp_path):
+    return Project(tmp_path, save_word_model(tmp_path / "model", **SMALL))
+
+
+def test_a_tensor_on_the_wrong_device_is_caught(small, monkeypatch):
+    actor = actor_on_gpu(small.model)
+    monkeypatch.setattr(actor.model, "rope", lambda positions, _: torch.ones(len(positions), 8))
+    with pytest.raises(ValueError, match=r"(?i)pointer"):
+        score(actor, [text_segment([3, 4, 5])])
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.zeros(2, device=GPU) + torch.zeros(2)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "glm_moe_dsa"])
+def test_log_probs_and_gradients_are_those_of_transformers(tmp_path, sized, family):
+    # With every expert and position chosen, rounding cannot turn a choice.
+    sizes = SMALL_GLM | {"index_topk": 200, "num_experts_per_tok": 3} if family == "glm_moe_dsa" else SMALL
+    folder, tokens = save_tiny(tmp_path, family, **sizes), random_tokens(sized(7, 150))
+    actor, theirs = actor_on_gpu(folder), reference(folder)
+    ours = actor.score(actor.pack([text_segment(tokens)]), lambda logprobs, _: -logprobs).logprobs
+    (expected := reference_logprobs(theirs, tokens)).mean().neg().backward()
+    assert (ours.cpu() - expected).abs().mean() < 0.02
+    grads = {name: one.cpu() for name, one in gradients(actor.model).items()}
+    pairs = [(grads[name].flatten(), one.grad.flatten()) for name, one in theirs.named_parameters() if name in grads]
+    assert len(pairs) > 20 and relative_error(*map(torch.cat, zip(*pairs, strict=True))) < 0.03
+
+
+@pytest.mark.parametrize("family", ["qwen3", "glm_moe_dsa"])
+def test_parity_through_graphs_chunks_and_drafts(tmp_path, sized, simulation, family):
+    is_glm, sampling = family == "glm_moe_dsa", Sampling(temperature=0.8, top_p=0.9)
+    folder = save_tiny(tmp_path / "base", family, **SMALL_GLM if is_glm else SMALL)
+    folder = add_parts(folder, tmp_path / "with", mtp=True) if is_glm else folder
+    settings = {"draft_steps": 1, "routing_replay": True} if is_glm else {}
+    engine = make_engine(folder, device="cuda", cache_tokens=None, step_tokens=sized(20, 97), **settings)
+    lengths = sized([(5, 3)] if is_glm else [(19, 3), (3, 5), (2, 4)], [(n * 37 % 400 + 1, n + 3) for n in range(40)])
+    requests = [Request(random_tokens(prompt, new), new, sampling, new) for prompt, new in lengths]
+    outputs = run(engine, requests)
+    segments = [Segment.of(request.prompt, output) for request, output in zip(requests, outputs, strict=True)]
+    assert score(actor_on_gpu(folder, 0.8), segments).tolist() == [own for one in outputs for own in one.logprobs]
+    assert all(part.is_cuda for part in engine.cache_tensors)
+    assert sum(part.nbytes for part in engine.cache_tensors) < 0.81 * torch.cuda.mem_get_info(GPU)[1]
+    assert simulation is None or simulation.replays > simulation.captures > 0
+
+
+RUNS = {
+    "sao": ["rollout.top_k=9", "max_lag=1"],
+    "lora on two gpus": [
+        "lora.rank=2",
+        "algorithm.kl_coef=0.1",
+        "engine.device=cuda:1",
+        "algorithm.name=grpo",
+        "algorithm.group_size=2",
+    ],
+    "teacher": ["algorithm.name=opd", "distill.form=top_k", "optimizer.name=muon", "store.offload_optimizers=true"],
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_takes_steps_with_parity_0_and_resumes(small, tmp_path, sized, monkeypatch, name):
+    if "two gpus" in name and torch.cuda.device_count() < 2:
+        pytest.skip("there is one GPU")
+    monkeypatch.setattr("temper.run.probe.TOKENS", sized(1, 8))
+    monkeypatch.setattr("temper.train.muon._ITERATIONS", sized(1, 5))
+    small.write("reward.py", "def score(completion_ids, **_): return [float(sum(ids)) for ids in completion_ids]")
+    settings = [
+        *RUNS[name],
+        f"batch_size={sized(2, 16)}",
+        f"rollout.max_new_tokens={sized(2, 12)}",
+        "critic.layers=1",
+        "critic.updates=1",
+    ]
+    if name == "teacher":
+        settings.append(
+            f"env.teacher={save_word_model(tmp_path / 'teacher', seed=1, **SMALL | {'num_hidden_layers': 1})}"
+        )
+    rows = small.train(*settings, "steps=1")
+    rows = small.train(*settings, "steps=2") if name == "sao" else rows
+    assert all(row["parity/max_abs_diff"] == 0 and row["actor/grad_norm"] > 0 for row in rows)
+    assert (
+        not reference(small.out / "final").lm_head.weight.isnan().any()
+        and api.model_diff(small.model, small.out / "final").changed
+    )
+
+
+def test_the_transformers_back_end(tmp_path, word_model):
+    project = Project(tmp_path, save_other(tmp_path / "model", word_model, "gpt2"))
+    rows = project.train(
+        "steps=1", "lora.rank=2", "rollout.top_p=0.9", "rollout.max_new_tokens=2", "critic.layers=1", "critic.updates=1"
+    )
+    assert rows[0]["parity/mean_abs_diff"] < 0.1
+
+
+def test_indexers_and_an_mtp_layer_train(small, tmp_path):
+    (text := tmp_path / "text.txt").write_text("a b c d go high low 1 2 3 " * 9)
+    common = {"tokens": 6, "batch_size": 1}
+    api.index_attach(
+        small.model, text, tmp_path / "indexed", top_k=3, updates=1, warmup_steps=1, sparse_steps=1, **common
+    )
+    api.mtp_train(small.model, text, tmp_path / "drafting", steps=1, draft_steps=2, **common)
+    for name in ("indexed", "drafting"):
+        assert json.loads((tmp_path / name / "report.json").read_text())["format"] == 1
+        assert api.model_diff(small.model, tmp_path / name).added
+
+
+def test_the_benchmark_runs(capsys):
+    shape = SHAPES["Qwen3-0.6B"] | SMALL | {"vocab_size": 30, "num_hidden_layers": 1, "max_position_embeddings": 32}
+    assert (
+        main(["--sequences", "2", "--prompt", "2", "--new", "2", "--batch", "1", "--repeats", "1"], {"tiny": shape})
+        == 0
+    )
+    result = json.loads(capsys.readouterr().out)
+    assert (
+        result["parity"]["tokens"] > 0
+        and result["rollout"]["2"]["temper"] > 0
+        and result["training"]["temper"]["step_s"] > 0
+    )
+
+
+def test_devices_are_found_and_named(monkeypatch):
+    assert kernels.find_device() == GPU and EngineConfig(device="cuda:0").device == "cuda:0"
+    with pytest.raises(api.InputError, match="the last GPU is"):
+        kernels.find_device("cuda:99")
+    with pytest.raises(api.InputError, match=r'must be "auto"'):
+        kernels.find_device("gpu")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    with pytest.raises(api.InputError, match="no bf16"):
+        kernels.find_device("cuda")
