@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= runs
 SEED ?= 0
 
-.PHONY: install sandbox demo demo-shell demo-glm demo-pipeline demo-effort demo-agent test lint bench gpu-check
+.PHONY: install sandbox demo demo-shell demo-glm demo-pipeline demo-effort demo-agent demo-gpt2 test lint bench gpu-check
 
 install: $(VENV)/.installed
 
@@ -22,7 +22,7 @@ demo-glm: install
 	$(BIN)/python examples/glm/make_data.py $(TEXT)
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/glm/run.sh $(OUT)/glm $(SEED)
 
-demo-pipeline demo-effort demo-agent: demo-%: install
+demo-pipeline demo-effort demo-agent demo-gpt2: demo-%: install
 	$(BIN)/python examples/$*/make_data.py
 	$(BIN)/temper train examples/$*/recipe.toml --out $(OUT)/$* seed=$(SEED) $(ARGS)
 

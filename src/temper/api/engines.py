@@ -49,5 +49,5 @@ async def open_engine(
         yield placed
     else:
         lender = trainer.actor.model if recipe.engine_shares_base and isinstance(trainer, Learner) else None
-        with LocalEngine(load_engine(checkpoint, own, recipe.lora, lender)) as engine:
+        with LocalEngine(load_engine(checkpoint, own, recipe.lora, lender, overlaps=recipe.overlaps)) as engine:
             yield engine

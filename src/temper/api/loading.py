@@ -92,14 +92,17 @@ def _can_take(model: LanguageModel, lora: LoraConfig) -> bool:
     return True
 
 
-def load_hf_model(checkpoint: ModelFiles, device: torch.device, *, fp32: bool = False) -> "HfModel":
+def load_hf_model(
+    checkpoint: ModelFiles, device: torch.device, *, fp32: bool = False, overlaps: bool = False
+) -> "HfModel":
+    """If rollout `overlaps` with training, each gets half of the cores."""
     from temper.models.hf.checkpoint import HfCheckpoint
     from temper.models.hf.model import HfModel, frozen_dtype
 
     assert isinstance(checkpoint, HfCheckpoint)
     dtype = torch.float32 if fp32 else frozen_dtype(device)
     check_fits(checkpoint.name, {"weights": checkpoint.parameters * dtype.itemsize}, free=kernels.free_memory(device))
-    return HfModel(checkpoint.load(dtype), checkpoint.config, device)
+    return HfModel(checkpoint.load(dtype), checkpoint.config, device, max(1, kernels.threads() // (1 + overlaps)))
 
 
 def load_predictor(checkpoint: ModelFiles, device: torch.device) -> Predictor:
@@ -126,7 +129,12 @@ def check_engine(checkpoint: ModelFiles, config: EngineConfig) -> None:
 
 
 def load_engine(
-    checkpoint: ModelFiles, config: EngineConfig, lora: LoraConfig | None = None, lender: Model | None = None
+    checkpoint: ModelFiles,
+    config: EngineConfig,
+    lora: LoraConfig | None = None,
+    lender: Model | None = None,
+    *,
+    overlaps: bool = False,
 ) -> Stepper:
     """With `lora` it has adapters, and with a `lender` it has that model's frozen weights."""
     check_engine(checkpoint, config)
@@ -137,7 +145,7 @@ def load_engine(
     from temper.engine.hf_engine import HfEngine
     from temper.models.hf.model import HfModel
 
-    plain = lender.sharing() if isinstance(lender, HfModel) else load_hf_model(checkpoint, device)
+    plain = lender.sharing() if isinstance(lender, HfModel) else load_hf_model(checkpoint, device, overlaps=overlaps)
     cache_tokens = config.cache_tokens or max(2, cache_budget(device) // cache_bytes_per_token(checkpoint.config))
     return HfEngine(plain.adapt(lora, 0, trains=False) if lora else plain, config, cache_tokens)
 

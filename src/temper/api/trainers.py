@@ -107,14 +107,18 @@ class _Transformers:
 
     def __init__(self, checkpoint: ModelFiles, recipe: Recipe, device: torch.device) -> None:
         self._checkpoint, self._recipe, self._device = checkpoint, recipe, device
-        base = load_hf_model(checkpoint, device, fp32=recipe.lora is None)
+        base = load_hf_model(checkpoint, device, fp32=recipe.lora is None, overlaps=recipe.overlaps)
         self.size = base.size()
         self.actor = base.adapt(recipe.lora, recipe.seed, trains=True) if recipe.lora else base.unfreeze()
         self.holding = Holding(self.actor)
 
     def critic(self) -> tuple[ValueHead, Holding]:
         config, lora, outline = self._recipe.critic, self._recipe.lora, self._checkpoint.config
-        model = self.actor.sharing() if lora else load_hf_model(self._checkpoint, kernels.CPU, fp32=True)
+        model = (
+            self.actor.sharing()
+            if lora
+            else load_hf_model(self._checkpoint, kernels.CPU, fp32=True, overlaps=self._recipe.overlaps)
+        )
         model = model.cut_to(config.depth(outline), self._device)
         which = model.layer_parts(attention=not config.freeze_attention)
         if lora:
@@ -148,7 +152,9 @@ def _criterion(
     files = {name: open_frozen(name, recipe) for name in recipe.frozen_models}
     stored = in_store(recipe, files)
     resident = {
-        name: models.base() if recipe.lora and name == recipe.model else load_hf_model(one, device)
+        name: models.base()
+        if recipe.lora and name == recipe.model
+        else load_hf_model(one, device, overlaps=recipe.overlaps)
         for name, one in files.items()
         if name not in stored
     }

@@ -79,7 +79,7 @@ class HfEngine(Stepper):
             "logits_processor": LogitsProcessorList([choose]),
             "stopping_criteria": StoppingCriteriaList([is_over]),
         }
-        with self.model.autocast():
+        with self.model.computing():
             self.model.net.generate(input_ids=ids, attention_mask=mask, generation_config=settings, **hooks)
         self._queue, self._running = [one for one in self._queue if one not in ended], []
         return [one for one in batch if one in ended]

@@ -78,6 +78,11 @@ class Recipe(Settings):
         return (self.max_lag + 1) * self.batch_size
 
     @property
+    def overlaps(self) -> bool:
+        """Whether an engine of ours samples while the trainer steps."""
+        return self.max_lag > 0 and self.remote is None and isinstance(self.algorithm, RlConfig)
+
+    @property
     def engine_device(self) -> str:
         return self.device if self.engine.device == "auto" else self.engine.device
 

@@ -71,20 +71,21 @@ class Logits(NamedTuple):
 class HfModel(Predictor):
     """Dropout stays off, as it is in the rollout."""
 
-    def __init__(self, net: Net, config: Outline, device: torch.device) -> None:
+    def __init__(self, net: Net, config: Outline, device: torch.device, threads: int) -> None:
+        """`threads` are torch's. Their number is fixed, since its sums depend on it."""
         super().__init__()
-        self.net, self.config, self.device = net.to(device), config, device
+        self.net, self.config, self.device, self.threads = net.to(device), config, device, threads
         self._pristine = [twin(self.net)]  # In a list, or it would count as a part.
         self._adapters: dict[str, nn.Parameter] = {}
 
     def sharing(self) -> "HfModel":
         """Another model on the same tensors, without the adapters."""
-        return HfModel(twin(self._pristine[0]), self.config, self.device)
+        return HfModel(twin(self._pristine[0]), self.config, self.device, self.threads)
 
     def cut_to(self, depth: int, device: torch.device) -> "HfModel":
         """Its first layers, on that device. This model is spent."""
         cut_to(self.net, depth)
-        return HfModel(self.net, self.config, device)
+        return HfModel(self.net, self.config, device, self.threads)
 
     def unfreeze(self, which: Callable[[str], bool] = lambda _: True) -> Self:
         for name, parameter in self.net.named_parameters():
@@ -135,7 +136,9 @@ class HfModel(Predictor):
 
         return self._at_outputs(batch, states, recompute=recompute)
 
-    def autocast(self) -> torch.autocast:
+    def computing(self) -> torch.autocast:
+        """Enter it around a pass. The threads stay, for the backward pass."""
+        torch.set_num_threads(self.threads)
         return torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda")
 
     def _logits(self, inputs: dict[str, Any], wanted: tuple[Tensor, Tensor]) -> Tensor:
@@ -166,7 +169,7 @@ class HfModel(Predictor):
             ids = pad_sequence([sequences[number] for number in numbers], batch_first=True)
             mask = pad_sequence([torch.ones_like(sequences[number]) for number in numbers], batch_first=True)
             inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
-            with self.autocast(), self._recomputing() if recompute else contextlib.nullcontext():
+            with self.computing(), self._recomputing() if recompute else contextlib.nullcontext():
                 results.append(run(inputs, (own, layout.positions[outputs[rows]])).float())
             places.append(rows)
         return results[0] if len(results) == 1 else torch.cat(results)[torch.cat(places).argsort()]
