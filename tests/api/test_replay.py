@@ -47,7 +47,10 @@ def assert_replays(project, *overrides):
     [
         "rollout.top_p=0.7 rollout.top_k=9 rollout.temperature=0.8 algorithm.truncation=bootstrap push_every=2",
         "algorithm.name=ppo algorithm.kl_coef=0.1 algorithm.epochs=2 optimizer.name=muon",
-        "env.chat=true rollout.effort.low.length_cost=0.1 rollout.effort.high.length_cost=0.01",
+        "lora.rank=2 algorithm.kl_coef=0.1",
+        "backend=transformers",
+        "env.chat=true env.reward=regex env.reward_options.pattern=a "
+        "rollout.effort.low.length_cost=0.1 rollout.effort.high.length_cost=0.01",
     ],
 )
 def test_an_asynchronous_run_replays_to_the_same_bits(project, settings):

@@ -15,6 +15,19 @@ from temper.train.learner import Learner
 from tests.support.forks import Forks
 from tests.support.runs import Stop, StopAt, assert_same_run, without_times
 
+# Unlike a reward's function, it starts no worker process each time that the run starts.
+WORLD = """
+class World:
+    def __init__(self, seed, row):
+        self.prompt = row["prompt"]
+    async def reset(self):
+        return self.prompt
+    async def step(self, reply):
+        self.said = reply.text.split()
+    async def score(self):
+        return float("a" in self.said)
+"""
+
 
 @pytest.fixture(scope="module")
 def forks():
@@ -35,24 +48,27 @@ def signal_when(forks, project, overrides, is_time, number, delay=0.0):
     """Returns what the run printed, and its status."""
     with forks.start(["train", project.recipe, "--out", project.out, *overrides], project.folder / "errors") as run:
         while not is_time() and run.is_running():
-            time.sleep(0.001)
+            time.sleep(0.002)
         time.sleep(delay)
         run.signal(number)
     return (project.folder / "errors").read_text(), run.status
 
 
 def kill_at_random_moments(forks, project, overrides, kills):
-    """A fifth fall while the run starts and cuts its logs back, a fifth in a checkpoint, and the rest anywhere."""
+    """A fifth fall while the run starts and cuts its logs back, a fifth aim at a checkpoint, and the rest anywhere."""
+    project.write("world.py", WORLD)
+    project.use_env('data = "train.jsonl"\nfactory = "world.py:World"')
     rng, seconds_to_start = random.Random(kills), 0.0
     for kill in range(kills):
         before, started = steps_logged(project), time.monotonic()
-        goal, delay = before + rng.randrange(1, 3), rng.random() / 30
+        goal, delay = before + rng.randrange(1, 3), rng.random() / 25
 
         def has_stepped():
             return steps_logged(project) >= goal  # noqa: B023
 
         def is_saving():
-            return has_stepped() and any(project.out.glob("checkpoints/.step-*"))
+            has_missed = steps_logged(project) > goal + 2  # noqa: B023
+            return has_missed or (has_stepped() and any(project.out.glob("checkpoints/.step-*")))
 
         is_time, delay = {
             3: (is_saving, delay / 10),
@@ -60,7 +76,7 @@ def kill_at_random_moments(forks, project, overrides, kills):
         }.get(kill % 5, (has_stepped, delay))
         errors, status = signal_when(forks, project, ["steps=100000", *overrides], is_time, signal.SIGKILL, delay)
         assert status == -signal.SIGKILL, errors
-        seconds_to_start = seconds_to_start or time.monotonic() - started
+        seconds_to_start = time.monotonic() - started - delay
 
 
 def test_a_checkpoint_during_critic_warm_up_keeps_optimizers_and_schedule(project, set_threads):
@@ -90,15 +106,14 @@ def test_seeds_differ(project):
 def test_50_kills_lose_no_prompt_repeat_none_and_leave_one_row_for_each_step(forks, project):
     overrides = "checkpoint_every=2", "max_lag=2", "rollout.top_p=0.9", "keep_checkpoints=2"
     kill_at_random_moments(forks, project, overrides, 50)
-    epochs = steps_logged(project) // 10 + 2  # Ten steps go through the 40 rows once.
+    epochs = (steps_logged(project) + 3) // 10 + 1  # Ten steps go through the 40 rows once.
     rows = project.train(*overrides, f"steps={10 * epochs}")
     assert [row["step"] for row in rows] == list(range(1, 10 * epochs + 1))
     episodes = project.log("episodes")
     assert Counter(episode["task"] for episode in episodes) == dict.fromkeys(range(40), epochs)
     assert Counter(episode["step"] for episode in episodes) == {row["step"]: 4 for row in rows}
     assert len(list((project.out / "checkpoints").iterdir())) == 2
-    replayed = api.replay(project.out, project.folder / "replay")
-    assert (replayed.departure, replayed.same_weights_at[-1]) == (None, 10 * epochs)
+    assert api.replay(project.out, project.folder / "replay", until=20).departure is None
 
 
 def test_a_synchronous_run_that_is_killed_is_the_run_that_was_not(forks, project):

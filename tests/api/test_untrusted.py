@@ -56,8 +56,11 @@ def model(tmp_path, word_model, mark):
     return folder
 
 
-def test_a_model_trains_without_its_code_and_its_pickles_and_passes_none_on(project, model):
-    assert project.train(f"model={model}", "steps=1")
+@pytest.mark.parametrize("backend", ["temper", "transformers"])
+def test_a_model_trains_without_its_code_and_its_pickles_and_passes_none_on(project, model, backend):
+    shutil.copy(model / "pytorch_model.bin", model / "adapter_model.bin")
+    update(model / "config.json", transformers_weights="adapter_model.bin")
+    assert project.train(f"model={model}", "steps=1", f"backend={backend}")
     assert {path.suffix for path in (project.out / "final").iterdir()} <= {".json", ".safetensors", ".jinja"}
 
 
@@ -70,6 +73,21 @@ def test_pickled_weights_are_refused_under_any_name(project, model, name):
         (model / name).write_text(json.dumps({"weight_map": {"lm_head.weight": "pytorch_model.bin"}}))
     with pytest.raises(InputError, match=r"Pickled weights are not read|cannot read"):
         project.train(f"model={model}")
+
+
+def test_a_model_that_only_its_own_code_defines_is_refused(project, model):
+    update(model / "config.json", model_type="own")
+    with pytest.raises(InputError, match="never runs a model's own code"):
+        project.train(f"model={model}")
+
+
+def test_an_adapter_in_a_pickle_is_refused(project, model, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    shutil.copy(model / "pytorch_model.bin", adapter / "adapter_model.bin")
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(model), "r": 2, "lora_alpha": 2}
+    (adapter / "adapter_config.json").write_text(json.dumps(config | {"target_modules": ["q_proj"]}))
+    with pytest.raises(InputError, match="safetensors"):
+        project.train(f"model={adapter}")
 
 
 def test_a_tokenizer_that_needs_its_own_code_is_refused(model):

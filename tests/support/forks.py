@@ -34,6 +34,7 @@ class Forks(subprocess.Popen):
     def __init__(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         super().__init__([sys.executable, "-P", __file__], env=os.environ | ONE_THREAD, **pipes)
+        assert self.stdout.readline() == b"ready\n"
 
     @contextmanager
     def start(self, arguments, output):
@@ -50,12 +51,15 @@ class Forks(subprocess.Popen):
 
 
 def _serve():
+    import numpy.random  # noqa: F401
+
     import temper.api
     import temper.cli.display
     import temper.cli.main
 
     assert threading.active_count() == 1
     gc.freeze()  # Or each fork's collector would copy every page.
+    print("ready", flush=True)
     for line in sys.stdin:
         if not (pid := os.fork()):
             os._exit(_command(temper.cli.main.main, *json.loads(line)))

@@ -9,7 +9,7 @@ from temper.api.loading import StrPath
 from temper.episode import Episode
 from temper.errors import InputError, JobError
 from temper.files import replacing_file
-from temper.models.checkpoint import read_json
+from temper.models.tensors import read_json
 from temper.report.atif import trajectory
 from temper.run.stored import StoredEpisodes, is_successful
 

@@ -9,11 +9,12 @@ from traceback import format_exception
 from typing import TYPE_CHECKING
 
 from temper.api.checking import Checked, checked_job
-from temper.api.loading import load_engine, open_model
-from temper.api.methods import Sampled
+from temper.api.loading import load_engine, open_any_model
+from temper.api.methods import ADAPTER, Sampled
 from temper.api.training import build_loop, claim_folder, save_final
-from temper.engine.core import EngineConfig, cache_bytes_per_token
+from temper.engine.core import cache_bytes_per_token
 from temper.engine.local import LocalEngine
+from temper.engine.stepper import EngineConfig
 from temper.errors import InputError, JobError
 from temper.run.folder import RunFolder
 from temper.run.inbox import Inbox
@@ -39,9 +40,9 @@ class _Served(Sampled):
 
     def _engine_config(self, spare_bytes: int) -> EngineConfig:
         config, model = self._recipe.engine, self._job.checkpoint.config
-        affordable = self._job.context_length + spare_bytes // 3 // cache_bytes_per_token(model)
+        affordable = self._job.context_length + spare_bytes // cache_bytes_per_token(model)
         tokens = config.cache_tokens or min(config.max_sequences * model.context_length, affordable)
-        return config.model_copy(update={"cache_tokens": tokens})
+        return config.model_copy(update={"cache_tokens": tokens, "device": self._recipe.engine_device})
 
 
 class Learning:
@@ -107,7 +108,9 @@ async def learning(recipe: Recipe, out: Path, listener: Listener) -> AsyncIterat
         inbox = job.stack.enter_context(closing(Inbox(journal, recipe)))
         if folder.final_step == recipe.steps:
             log.info("This run is complete, so its model is only served. A larger `steps` makes it learn on.")
-            engine = job.stack.enter_context(LocalEngine(load_engine(open_model(folder.final), recipe.engine)))
+            model = open_any_model(folder.final / ADAPTER if recipe.lora else folder.final, recipe.backend)
+            config = recipe.engine.model_copy(update={"device": recipe.engine_device})
+            engine = job.stack.enter_context(LocalEngine(load_engine(model, config)))
             await engine.update_weights({}, recipe.steps)
             job.progress.step, inbox.waiting = recipe.steps, 0
             yield Learning(checked, folder, inbox, engine, None)

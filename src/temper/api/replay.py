@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from math import inf
@@ -19,7 +19,7 @@ from temper.machine import release_memory
 from temper.run import pipeline, stages
 from temper.run.checkpoints import Checkpoints, read_versioned
 from temper.run.comparison import Comparison, Departure
-from temper.run.folder import FINAL, RUN, RunFolder, copy_folder, writing
+from temper.run.folder import FINAL, RUN, RunFolder, copy_folder, kernels_of, writing
 from temper.run.identity import content_of
 from temper.run.listener import Listener
 from temper.run.playback import Playback
@@ -129,7 +129,7 @@ class _Replay:
         if done > self._until:
             raise InputError(f"the replay in {self._out} has already done {done} steps. Give another --out")
         for number, stretch in enumerate(one for one in self._stretches if one.end > done or one.end == self._until):
-            with _on_kernel_path(stretch.kernels):
+            with _on_its_kernels(stretch):
                 async with checked_job(stretch.recipe, {}, self._method) as checked:
                     folder = self._claim(checked, stretch)
                     if number == 0:
@@ -200,12 +200,12 @@ def _last_step(run: Path, until: int | None, steps: int) -> int:
 
 
 @contextmanager
-def _on_kernel_path(recorded: str) -> Iterator[None]:
-    own = kernels.active_path()
-    if recorded != own and recorded not in kernels.paths():
-        log.warning("The run used the kernels %s, which this machine lacks. Others round differently.", recorded)
-    kernels.use_path(recorded if recorded in kernels.paths() else own)
-    try:
+def _on_its_kernels(stretch: Stretch) -> Iterator[None]:
+    own, recorded = kernels_of(stretch.recipe), stretch.kernels
+    with ExitStack() as restoring:
+        if own != recorded and {own, recorded} <= set(kernels.paths()):
+            kernels.use_path(recorded)
+            restoring.callback(kernels.use_path, own)
+        elif own != recorded:
+            log.warning("The run's kernels were %s, and these are %s. They may round differently.", recorded, own)
         yield
-    finally:
-        kernels.use_path(own)

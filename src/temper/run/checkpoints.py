@@ -10,7 +10,7 @@ from typing import Any
 
 from temper.errors import InputError
 from temper.files import remove_folder, replacing_folder
-from temper.models.checkpoint import read_json
+from temper.models.tensors import read_json
 
 FORMAT = 1
 FOLDER = "checkpoints"

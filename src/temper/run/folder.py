@@ -101,7 +101,7 @@ class RunFolder:
 
     def _record_start(self, identity: Mapping[str, Any], before: Mapping[str, Any], step: int) -> None:
         """A replay needs the settings that each step was trained under, so those of earlier starts are kept."""
-        settings = {"recipe": identity["recipe"], "kernels": kernels.active_path()}
+        settings = {"recipe": identity["recipe"], "kernels": kernels_of(self._recipe)}
         starts = [start for start in before.get("starts", ()) if start["step"] < step]
         if not starts or any(starts[-1].get(key) != value for key, value in settings.items()):
             starts.append({"step": step, **settings})
@@ -192,6 +192,11 @@ class RunFolder:
     def _append(self, name: str, lines: Iterable[str]) -> None:
         with writing(self.path / name):
             logs.append(self.path / name, lines)
+
+
+def kernels_of(recipe: Recipe) -> str:
+    is_remote = recipe.cluster and recipe.cluster.address
+    return "the cluster's" if is_remote else kernels.kernels_name(kernels.find_device(recipe.device))
 
 
 def final_step(run: Path) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from temper.chat.tokenizer import Tokenizer
 from temper.envs.rewards.config import what_is_rewarded
-from temper.models.checkpoint import Checkpoint
+from temper.models.files import ModelFiles
 from temper.run import logs
 from temper.run.recipe import Recipe
 from temper.run.sources import Numbered
@@ -24,6 +24,7 @@ FREE_KEYS = (
     "eval.*",
     "trackers.*",
     "device",
+    "engine.device",
     "engine.max_sequences",
     "engine.step_tokens",
     "engine.cache_tokens",
@@ -50,10 +51,10 @@ _BY_CONTENT = ("model", "env.*.data", "env.*.tasks", "env.*.dockerfile", "critic
 
 def identity(
     recipe: Recipe,
-    checkpoint: Checkpoint,
+    checkpoint: ModelFiles,
     tokenizer: Tokenizer,
     tasks: Sequence[Numbered],
-    frozen: Mapping[str, Checkpoint],
+    frozen: Mapping[str, ModelFiles],
 ) -> dict[str, Any]:
     content = content_of(recipe, checkpoint, tokenizer, tasks, frozen)
     record: dict[str, Any] = {"recipe": recipe.model_dump(mode="json"), "content": content}
@@ -64,10 +65,10 @@ def identity(
 
 def content_of(
     recipe: Recipe,
-    checkpoint: Checkpoint,
+    checkpoint: ModelFiles,
     tokenizer: Tokenizer,
     tasks: Sequence[Numbered],
-    frozen: Mapping[str, Checkpoint],
+    frozen: Mapping[str, ModelFiles],
 ) -> dict[str, str]:
     names = {f"the teacher of env.{n}": env.teacher for n, env in enumerate(recipe.env)}
     names["the reference"] = recipe.reference
