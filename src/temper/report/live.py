@@ -5,6 +5,7 @@ import secrets
 import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 from typing import Any
 
 import msgspec
@@ -33,6 +34,11 @@ class LiveView(ThreadingHTTPServer):
             super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
             raise InputError(f"cannot listen on 127.0.0.1 port {port}: {error.strerror}") from None
+
+    def server_bind(self) -> None:
+        """Without the base class's look-up of the machine's name."""
+        TCPServer.server_bind(self)
+        self.server_port = self.socket.getsockname()[1]
 
     @property
     def url(self) -> str:

@@ -18,6 +18,7 @@ from temper.report.subjects import Subjects
 FILE_NAME = "report.html"
 TRANSCRIPTS_MB, MOST_MB = 50, 400
 MAX_LISTED = 250_000
+_NEARLY_FULL = 1e6
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,9 @@ def _pack(stores: Sequence[Episodes], room: float) -> tuple[list[_Packed], list[
         own.listed, rows = sorted(wanted), rows - len(wanted)
         for taken, document in store.chunks(wanted) if wanted and share else ():
             if len(text := block(f"chunk-{len(blocks)}", document)) > share:
-                break
+                if share < _NEARLY_FULL:
+                    break
+                continue  # One huge episode must not keep out the rest.
             own.chunk_of |= dict.fromkeys(taken, len(blocks))
             blocks.append(text)
             share, room = share - len(text), room - len(text)

@@ -118,7 +118,7 @@ function tokensPane(episode) {
 /** The same figures as a curve, on which small steps show. */
 function tokenChart(episode) {
   const key = reading.tint;
-  return plot("tokens", 170, () => {
+  return plot("tokens", 140, () => {
     const points = episode.segments.flatMap((segment) =>
       [...segment.tokens.keys()]
         .filter((at) => segment.action_mask?.[at])
