@@ -73,7 +73,7 @@ def test_a_run_learns_exactly_and_outlives_an_engine_a_sandbox_worker_and_a_rank
     assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.3
     assert not running([*family, *processes.values()])
 
-    assert len(list(project.out.glob("checkpoints/*/trainer-*-of-00002.safetensors"))) == 2
+    assert len(list(project.out.glob("checkpoints/step-000016/trainer-*-of-00002.safetensors"))) == 2
     on_one_machine = project.train(*settings, f"steps={steps + 2}")
     assert on_one_machine[-1]["reward/mean"] > 0.6 and on_one_machine[-1]["parity/max_abs_diff"] == 0
 
@@ -96,20 +96,20 @@ def running(processes, seconds=20):
     return processes
 
 
-def test_a_job_joins_a_cluster_prefills_apart_and_gives_the_bits_of_one_machine(project):
+def test_a_lora_job_joins_a_cluster_prefills_apart_and_gives_the_bits_of_one_machine(project):
     project.rows([{"prompt": f"{row['prompt']} b " * 40} for row in numbered_rows(16)])
-    apart = "cluster.engines=2", "schedule.prefill_engines=1"
+    apart, lora = ("cluster.engines=2", "schedule.prefill_engines=1"), ("lora.rank=3", "lora.alpha=7")
     variables = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
     with subprocess.Popen([sys.executable, "-c", OWNER], stdin=-1, stdout=-1, text=True, env=variables) as owner:
         address = owner.stdout.readline().strip()
         family = psutil.Process(owner.pid).children(recursive=True)
         joined = subprocess.run(
-            project.command(f"cluster.address={address}", *apart), env=variables, capture_output=True
+            project.command(f"cluster.address={address}", *apart, *lora), env=variables, capture_output=True
         )
         owner.send_signal(signal.SIGKILL)
     assert joined.returncode == 0, joined.stderr.decode()
     assert project.log("metrics")[-1]["schedule/transferred_tokens"] >= 16 * 112
-    project.train(out=project.folder / "alone")
+    project.train(*lora, out=project.folder / "alone")
     assert not api.model_diff(project.out / "final", project.folder / "alone/final").changed
     assert not running(family), "a private cluster ends with its owner, however that dies"
 

@@ -21,6 +21,7 @@ CASES = {
     "muon": ("glm", {"algorithm": {"name": "sft", "router_bias_rate": 0.01}, "optimizer": {"name": "muon"}}),
     "kl": ("tiny", {"algorithm": {"name": "grpo", "group_size": 2, "kl_coef": 0.5}, "distill": {"form": "top_k"}}),
     "full": ("tiny", {"algorithm": {"name": "opd"}, "distill": {"form": "full"}}),
+    "lora": ("glm", {"critic": {"warmup_steps": 0}, "lora": {"rank": 3, "alpha": 7}, "algorithm": {"kl_coef": 0.5}}),
     "one episode": ("tiny", {"critic": {"warmup_steps": 0}}),
 }
 
@@ -64,7 +65,7 @@ def test_the_gradient_of_two_ranks_is_that_of_one(trained, case):
         assert metrics[0][key] == pytest.approx(alone[case]["metrics"][key], rel=1e-3, abs=1e-6), key
 
 
-@pytest.mark.parametrize("case", ["sao", "glm", "one episode"])
+@pytest.mark.parametrize("case", ["sao", "glm", "lora", "one episode"])
 def test_ranks_give_the_engines_log_probs_to_the_bit(trained, case):
     jobs, _, sharded = trained
     recorded = [logprob for episode in jobs[case]["episodes"] for logprob in episode.segments[0].logprobs]

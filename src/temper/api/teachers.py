@@ -38,17 +38,17 @@ def open_frozen(name: str, recipe: Recipe) -> ModelFiles:
     return open_any_model(name, recipe.backend if name == recipe.model else "auto")
 
 
-def in_store(recipe: Recipe, frozen: Mapping[str, ModelFiles]) -> dict[str, Checkpoint]:
+def in_store(recipe: Recipe, frozen: Mapping[str, ModelFiles], ranks: int) -> dict[str, Checkpoint]:
     """The others stay on the device: those that transformers runs, and the base under LoRA's adapters."""
-    shared = recipe.model if recipe.lora and (recipe.cluster is None or recipe.cluster.trainers == 1) else None
+    shared = recipe.model if recipe.lora and ranks == 1 else None
     return {name: one for name, one in frozen.items() if isinstance(one, Checkpoint) and name != shared}
 
 
 def plan_store(
-    recipe: Recipe, student: ModelFiles, frozen: Mapping[str, ModelFiles], spare_bytes: int
+    recipe: Recipe, student: ModelFiles, frozen: Mapping[str, ModelFiles], spare_bytes: int, ranks: int = 1
 ) -> Budgets | None:
     """None if there is nothing to store."""
-    config, teachers = recipe.store, [one.config for one in in_store(recipe, frozen).values()]
+    config, teachers = recipe.store, [one.config for one in in_store(recipe, frozen, ranks).values()]
     sizes = stored_bytes(student.config, recipe, teachers)
     if not sizes:
         return None

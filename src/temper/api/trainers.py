@@ -67,7 +67,7 @@ def open_rank(recipe: Recipe, ranks: Ranks, out: Path = Path()) -> Iterator[Lear
     needs = rank_bytes(checkpoint.config, recipe, ranks.size, gpu=device.type == "cuda")
     spare = check_fits(f"trainer rank {ranks.rank}", needs, advice, kernels.free_memory(device))
     frozen = {name: open_frozen(name, recipe) for name in recipe.frozen_models}
-    with open_learner(recipe, plan_store(recipe, checkpoint, frozen, spare), ranks) as learner:
+    with open_learner(recipe, plan_store(recipe, checkpoint, frozen, spare, ranks.size), ranks) as learner:
         yield learner
 
 
@@ -150,7 +150,7 @@ def _criterion(
     if not recipe.frozen_models:
         return Reinforcement(actor, algorithm)
     files = {name: open_frozen(name, recipe) for name in recipe.frozen_models}
-    stored = in_store(recipe, files)
+    stored = in_store(recipe, files, actor.ranks.size)
     resident = {
         name: models.base()
         if recipe.lora and name == recipe.model

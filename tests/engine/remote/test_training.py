@@ -24,6 +24,16 @@ def test_a_run_on_a_server_is_exact_and_resumes_to_the_bits_of_a_local_run(proje
 
 
 @pytest.mark.parametrize(
+    "settings", [["lora.rank=2"], ["backend=transformers"], ["backend=transformers", "lora.rank=2"]]
+)
+def test_a_server_follows_merged_adapters_and_a_model_that_transformers_trains(project, other_words, settings):
+    with real_server(other_words, rl_key_env=KEY_ENV) as server:
+        remote = ["remote.kind=sglang", f"remote.urls={server.url}", f"remote.api_key_env={KEY_ENV}"]
+        rows = project.train(*settings, *remote, "algorithm.lr=0.01", "batch_size=8", "algorithm.kl_coef=1e-9")
+    assert 0 < rows[-1]["parity/mean_abs_diff"] < 0.01 and rows[-1]["reference/kl"] > 0.02
+
+
+@pytest.mark.parametrize(
     ("settings", "told"),
     [
         ({"urls": []}, "urls: .*at least 1"),
