@@ -106,7 +106,7 @@ async def drive(scratch: Path) -> tuple[list[tuple[str, str, dict, dict]], set[t
     from temper.api.loading import open_model
     from temper.engine.remote.config import RemoteConfig
     from temper.engine.remote.connection import Connection
-    from temper.engine.remote.sglang import Sglang
+    from temper.engine.remote.servers.sglang import Sglang
     from temper.engine.remote.snapshots import InMemory
     from temper.generation import Request, Sampling
     from tests.support import remote

@@ -24,6 +24,7 @@ def rope(kind, **more):
 SHORT = {"original_max_position_embeddings": 64}
 VARIANTS = {
     "llama": ("llama", {}),
+    "mistral": ("mistral", {"sliding_window": None}),
     "llama tied": ("llama", {"tie_word_embeddings": True}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama sharded": ("llama", {"shard": "60KB"}),

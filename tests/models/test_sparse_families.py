@@ -12,7 +12,7 @@ from temper import api
 from temper.errors import InputError
 from temper.generation import ROUTE_TYPE, Request
 from temper.models.checkpoint import Checkpoint
-from temper.models.families import parse_config
+from temper.models.family import parse_config
 from tests.support.models import (
     gradients,
     make_actor,

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from temper.errors import InputError
 from temper.models.config import ModelConfig
-from temper.models.families import GLM
+from temper.models.family import family_of
 from temper.models.parts import IndexerConfig, MtpConfig
 from temper.settings import Settings, explain
 
@@ -32,10 +32,13 @@ def attach(config: ModelConfig, stored: Mapping[str, Any], source: str) -> Model
 
 def is_attached(name: str, config: ModelConfig) -> bool:
     in_mtp = name.startswith(f"model.layers.{config.num_hidden_layers}.")
-    return (".indexer." in name and config.latent is None) or (in_mtp and config.model_type not in GLM)
+    family = family_of(config.model_type)
+    return (".indexer." in name and not family.stores_indexers) or (in_mtp and not family.stores_mtp)
 
 
 def write_config(config: ModelConfig, folder: Path) -> None:
     (folder / CONFIG).parent.mkdir(exist_ok=True)
-    parts = Attachments(indexer=None if config.latent else config.indexer, mtp=config.mtp)
+    parts = Attachments(
+        indexer=None if family_of(config.model_type).stores_indexers else config.indexer, mtp=config.mtp
+    )
     (folder / CONFIG).write_text(json.dumps(parts.model_dump(), indent=2) + "\n")

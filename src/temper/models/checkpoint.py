@@ -12,7 +12,7 @@ from temper.errors import InputError
 from temper.models import attachments
 from temper.models.config import ModelConfig
 from temper.models.decoder import LanguageModel
-from temper.models.families import fp8_block, parse_config, with_native_parts
+from temper.models.family import family_of, fp8_block, parse_config
 from temper.models.files import CONFIGS, ModelFiles, copy_files
 from temper.models.lora import LoraConfig, Merged, merge
 from temper.models.mtp import Drafter
@@ -118,7 +118,7 @@ class Checkpoint(ModelFiles):
         raw = {
             key: value for key, value in self.raw_config.items() if key not in ("torch_dtype", "quantization_config")
         }
-        raw = with_native_parts(raw, config) | {"dtype": str(dtype).removeprefix("torch.")}
+        raw = family_of(config.model_type).written(raw, config) | {"dtype": str(dtype).removeprefix("torch.")}
         (folder / "config.json").write_text(json.dumps(raw, indent=2) + "\n")
         shapes = stored_shapes(config) | dict(more or {})
         write_shards(

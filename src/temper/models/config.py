@@ -1,4 +1,4 @@
-"""What the model definition needs to know of a model. `families` reads it from a config.json."""
+"""What the model definition needs to know of a model. `family` reads it from a config.json."""
 
 from typing import Self
 

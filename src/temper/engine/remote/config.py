@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
+from temper.engine.remote.protocol import kinds, wire_for
 from temper.engine.router import RouterConfig
 from temper.settings import RecipePath
 
@@ -14,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class RemoteConfig(RouterConfig):
-    kind: Literal["sglang", "vllm"]
+    kind: str
     urls: tuple[str, ...] = Field(min_length=1, max_length=1024)
     api_key_env: str | None = None
     weights: Literal["disk", "nccl", "gloo"] = "disk"
@@ -39,6 +40,13 @@ class RemoteConfig(RouterConfig):
     @property
     def is_local(self) -> bool:
         return all(_is_loopback(urlsplit(url).hostname or "") for url in self.urls)
+
+    @field_validator("kind")
+    @classmethod
+    def _has_a_wire(cls, kind: str) -> str:
+        if kind not in kinds():
+            raise ValueError(f"must be {' or '.join(kinds())}, not {kind!r:.80}")
+        return kind
 
     @field_validator("urls", mode="before")
     @classmethod
@@ -68,13 +76,12 @@ class RemoteConfig(RouterConfig):
 
     @model_validator(mode="after")
     def _weights_can_travel(self) -> Self:
+        if self.weights not in (wire := wire_for(self.kind)).TRANSPORTS:
+            raise ValueError(f'{wire.NAME} takes weights by {" or ".join(wire.TRANSPORTS)}, not "{self.weights}"')
         if self.weights == "disk":
             if self.folder is None and (self.server_folder or not self.is_local):
                 raise ValueError("give a `folder` that this machine and the servers share, for the weights")
-        elif self.kind == "vllm":
-            if self.weights == "gloo":
-                raise ValueError('vLLM takes weights = "disk" or "nccl", not "gloo"')
-        elif self.address is None and not self.is_local:
+        elif self.kind != "vllm" and self.address is None and not self.is_local:  # vLLM hosts the group itself.
             raise ValueError(f"weights by {self.weights} need `address`: this machine, as the servers reach it")
         return self
 

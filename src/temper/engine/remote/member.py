@@ -18,10 +18,8 @@ from torch import Tensor
 from temper import nucleus
 from temper.engine.remote.config import RemoteConfig
 from temper.engine.remote.connection import Connection, Refused
-from temper.engine.remote.protocol import Chunk, Description, Wire
-from temper.engine.remote.sglang import Sglang
+from temper.engine.remote.protocol import Chunk, Description, wire_for
 from temper.engine.remote.snapshots import Snapshot
-from temper.engine.remote.vllm import Vllm
 from temper.errors import InputError, JobError
 from temper.generation import ROUTE_TYPE, EngineLost, FinishReason, Generation, Request, Route, check_tokens
 from temper.models.config import ModelConfig, Outline
@@ -29,7 +27,6 @@ from temper.models.config import ModelConfig, Outline
 STOP_CHUNK_TOKENS = 32
 """Stop strings are found here, not by the server, which samples the rest of that chunk in vain."""
 _ABORT_SECONDS, _BUSY_SECONDS, _PARTING_SECONDS = 0.2, 1.0, 5.0
-_WIRES: dict[str, type[Sglang | Vllm]] = {"sglang": Sglang, "vllm": Vllm}
 
 
 class RemoteEngine:
@@ -40,7 +37,7 @@ class RemoteEngine:
     ) -> None:
         self.url, self._config, self._model, self._wants_routes = url, config, model, routes
         self._connection = Connection(url, headers, config.request_timeout)
-        self.wire: Wire = _WIRES[config.kind](self._connection, config)
+        self.wire = wire_for(config.kind)(self._connection, config)
         self.name, self.context_length, self.is_closed = f"{self.wire.NAME} at {url}", model.context_length, False
         self._version, self._label, self._sampling = 0, "", 0
         self._slots = asyncio.Semaphore(config.max_requests)

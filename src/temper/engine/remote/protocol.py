@@ -1,14 +1,21 @@
 """What differs between servers: their routes, and the words of their requests and answers."""
 
+import importlib
+import pkgutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from temper.engine.remote.snapshots import Snapshot
+from temper.engine.remote import servers
 from temper.generation import Request
+
+if TYPE_CHECKING:
+    from temper.engine.remote.config import RemoteConfig
+    from temper.engine.remote.connection import Connection
+    from temper.engine.remote.snapshots import Snapshot
 
 
 class Description(NamedTuple):
@@ -38,6 +45,10 @@ class Wire(Protocol):
     NAME: str
     TEMPERED: str
     """How to start the server so that its log-probs are those that it samples from."""
+    TRANSPORTS: tuple[str, ...]
+    """The values of `remote.weights` that it takes."""
+
+    def __init__(self, server: "Connection", config: "RemoteConfig") -> None: ...
 
     async def describe(self) -> Description: ...
 
@@ -49,8 +60,17 @@ class Wire(Protocol):
 
     async def abort_all(self) -> None: ...
 
-    async def update(self, weights: Snapshot, label: str) -> None:
+    async def update(self, weights: "Snapshot", label: str) -> None:
         """Pauses, loads, drops the cache and goes on. After a failure it stays paused, as its weights may be mixed."""
 
     async def release(self) -> None:
         """Leaves any group for broadcasts."""
+
+
+def kinds() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(servers.__path__))
+
+
+def wire_for(kind: str) -> type[Wire]:
+    wire: type[Wire] = importlib.import_module(f"{servers.__name__}.{kind}").WIRE
+    return wire

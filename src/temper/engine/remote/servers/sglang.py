@@ -10,7 +10,7 @@ import numpy as np
 from temper.engine.remote import broadcast
 from temper.engine.remote.config import LOOPBACK, RemoteConfig
 from temper.engine.remote.connection import Connection, Json, Refused
-from temper.engine.remote.protocol import Chunk, Description
+from temper.engine.remote.protocol import Chunk, Description, Wire
 from temper.engine.remote.snapshots import Snapshot
 from temper.generation import Request
 
@@ -18,6 +18,7 @@ from temper.generation import Request
 class Sglang:
     NAME = "SGLang"
     TEMPERED = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    TRANSPORTS: tuple[str, ...] = "disk", "nccl", "gloo"
 
     def __init__(self, server: Connection, config: RemoteConfig) -> None:
         self._server, self._config, self._ranks = server, config, 1
@@ -131,3 +132,6 @@ def _body(request: Request, routes: bool) -> Json:
         "routed_experts_start_len": request.routes_from if routes else 0,
         "cache_salt": request.cache_salt,
     }
+
+
+WIRE: type[Wire] = Sglang

@@ -9,7 +9,7 @@ import numpy as np
 from temper.engine.remote import broadcast
 from temper.engine.remote.config import RemoteConfig
 from temper.engine.remote.connection import Connection, Json, Refused
-from temper.engine.remote.protocol import Chunk, Description
+from temper.engine.remote.protocol import Chunk, Description, Wire
 from temper.engine.remote.snapshots import Snapshot
 from temper.generation import Request, Sampling
 
@@ -20,6 +20,7 @@ _EXCLUDED = -9999.0
 class Vllm:
     NAME = "vLLM"
     TEMPERED = "Start it with --logprobs-mode processed_logprobs"
+    TRANSPORTS: tuple[str, ...] = "disk", "nccl"
 
     def __init__(self, server: Connection, config: RemoteConfig) -> None:
         self._server, self._model = server, ""
@@ -136,3 +137,6 @@ def _body(request: Request, routes: bool) -> Json:
         "return_tokens_as_token_ids": True,
         "cache_salt": request.cache_salt,
     } | ({"routed_experts_prompt_start": request.routes_from} if routes else {})
+
+
+WIRE: type[Wire] = Vllm

@@ -1,0 +1,31 @@
+"""Qwen3 with experts, behind a softmax router."""
+
+from typing import Any
+
+from temper.models.families.qwen3 import Qwen3
+from temper.models.family import Raw, expert_sizes
+
+
+class Qwen3Moe(Qwen3):
+    def defaults(self) -> dict[str, Any]:
+        return {
+            "max_position_embeddings": 32768,
+            "num_key_value_heads": 4,
+            "intermediate_size": 6144,
+            "moe_intermediate_size": 768,
+            "num_experts_per_tok": 8,
+            "norm_topk_prob": False,
+        }
+
+    def parts(self, config: Raw) -> dict[str, Any]:
+        step, listed = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+        experts = expert_sizes(config, 128) | {"sigmoid": False, "n_shared_experts": 0}
+        experts |= {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1}
+        experts["dense_layers"] = [n for n in range(config["num_hidden_layers"]) if n in listed or (n + 1) % step]
+        return super().parts(config) | {"experts": experts if experts["n_routed_experts"] else None}
+
+    def slides(self, config: Raw) -> bool:
+        return super().slides({**config, "max_window_layers": 0})
+
+
+FAMILY = Qwen3Moe()
