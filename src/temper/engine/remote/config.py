@@ -81,7 +81,7 @@ class RemoteConfig(RouterConfig):
         if self.weights == "disk":
             if self.folder is None and (self.server_folder or not self.is_local):
                 raise ValueError("give a `folder` that this machine and the servers share, for the weights")
-        elif self.kind != "vllm" and self.address is None and not self.is_local:  # vLLM hosts the group itself.
+        elif self.kind != "vllm" and self.address is None and not self.is_local:  # NCCL's id carries it to vLLM.
             raise ValueError(f"weights by {self.weights} need `address`: this machine, as the servers reach it")
         return self
 

@@ -1,0 +1,43 @@
+"""What the docs point to exists."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub("`[^`]*`", "", prose(page))):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert {page.name for page in PAGES[1:]} <= set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "extending.md", "glm.md", "gpus.md"])
+def test_the_code_that_a_page_names_is_there(name):
+    paths = re.findall(r"`((?:[a-z_]+/)+(?:[a-z_0-9]+\.py)?)`", prose(ROOT / "docs" / name))
+    assert paths and not [
+        one for one in paths if not any((ROOT / top / one).exists() for top in ("", "src/temper", "tests"))
+    ]
+
+
+def test_the_example_of_a_family_is_the_real_one():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)[1]
+    assert (ROOT / "src/temper/models/families/mistral.py").read_text().endswith(example)
