@@ -1,0 +1,37 @@
+"""The arms of the study, in the order that they run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sao_study.switches import count_observations, ignore_lag
+from temper.run.loop import Loop
+
+GRPO, DIS, CLIP, LONG_LAG = "algorithm.name=grpo", "algorithm.loss=dis", "algorithm.loss=clip", "max_lag=32"
+
+
+@dataclass(frozen=True)
+class Arm:
+    label: str
+    overrides: tuple[str, ...] = ()
+    base: str | None = None
+    """The arm that it is compared with, and whose learning rate it takes. One without has a search of its own."""
+    switch: Callable[[Loop], None] | None = None
+    has_gap: bool = False
+
+
+ARMS = {
+    "sao": Arm("SAO"),
+    "grpo-dis": Arm("GRPO with DIS", (GRPO, DIS)),
+    "grpo-clip": Arm("Clipped GRPO", (GRPO, CLIP)),
+    "sao-clip": Arm("SAO, clipping in place of DIS", (CLIP,), "sao"),
+    "sao-k1": Arm("SAO, K = 1", ("critic.updates=1",), "sao"),
+    "sao-unfrozen": Arm("SAO, attention not frozen", ("critic.freeze_attention=false",), "sao"),
+    "sao-plain-gae": Arm("SAO, GAE over observations too", (), "sao", count_observations),
+    "sao-gap": Arm("SAO, with a gap", (), "sao", has_gap=True),
+    "grpo-clip-gap": Arm("Clipped GRPO, with a gap", (GRPO, CLIP), "grpo-clip", has_gap=True),
+    "grpo-blind": Arm("Clipped GRPO, blind to lag", (GRPO, CLIP), "grpo-clip", ignore_lag),
+    "grpo-icepop": Arm("GRPO with IcePop", (GRPO,), "grpo-clip"),
+    "sao-lag32": Arm("SAO, lag 32", (LONG_LAG,), "sao"),
+    "grpo-dis-lag32": Arm("GRPO with DIS, lag 32", (GRPO, DIS, LONG_LAG), "grpo-dis"),
+    "grpo-clip-lag32": Arm("Clipped GRPO, lag 32", (GRPO, CLIP, LONG_LAG), "grpo-clip"),
+}

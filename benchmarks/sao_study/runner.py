@@ -1,0 +1,40 @@
+"""One run: Temper's loop, buffer, engine and trainer, with a barrier that makes the lag exact."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+from sao_study.arms import Arm
+from sao_study.gap import Gap
+from temper.api.checking import checked_job
+from temper.api.training import build_loop, claim_folder
+from temper.run.buffer import Buffer
+from temper.run.listener import Listener
+from temper.run.recipe_file import load_stages
+
+RECIPE = Path(__file__).with_name("recipe.toml")
+
+
+def train(arm: Arm, out: Path, overrides: Sequence[str]) -> None:
+    """Starts the run in `out`, or resumes it."""
+    asyncio.run(_train(arm, out, overrides))
+
+
+async def _train(arm: Arm, out: Path, overrides: Sequence[str]) -> None:
+    recipe = load_stages(RECIPE, [*arm.overrides, *overrides], out)[""]
+    async with checked_job(recipe, {}) as checked:
+        loop = await build_loop(checked, claim_folder(checked, out), Listener())
+        if arm.switch:
+            arm.switch(loop)
+        await loop.start()
+        gap = Gap(loop, injected=arm.has_gap)
+        while loop.step < recipe.steps:
+            await _all_played(loop.buffer)
+            gap.measure()
+            await loop.advance()
+
+
+async def _all_played(buffer: Buffer) -> None:
+    """With every slot full before each step, a batch comes from one version and waits exactly `max_lag` steps."""
+    while buffer._running:
+        await asyncio.wait(buffer._running.values())

@@ -1,0 +1,54 @@
+"""What the study changes in a run that no recipe can: each is wrong on purpose, so the product has no key for it."""
+
+from dataclasses import replace
+
+import torch
+
+from temper.algorithms.clipping import clip_window
+from temper.episode import Segment
+from temper.run.loop import Loop
+from temper.train.experience import Experience
+from temper.train.grpo import Grpo
+from temper.train.sao import Sao
+
+
+class SaoOverEveryToken(Sao):
+    """Plain GAE: an observation's tokens have values, take discount steps and count in the length, as actions do."""
+
+    def advantages(self, experience):
+        segments = [segment for episode in experience.episodes for segment in episode.segments]
+        widened = [replace(one, segments=list(map(_all_actions, one.segments))) for one in experience.episodes]
+        wide = Experience(widened, experience._actor, experience.step, experience.lr_share)
+        is_action = torch.tensor([mark for segment in segments for mark in segment.action_mask[_response(segment)]])
+        advantages = super().advantages(wide)
+        experience.metrics, experience.values = wide.metrics, wide.values[is_action]
+        return advantages[is_action]
+
+
+def _response(segment: Segment) -> slice:
+    """From the first action to the last."""
+    mask = segment.action_mask
+    return slice(mask.index(True), len(mask) - mask[::-1].index(True))
+
+
+def _all_actions(segment: Segment) -> Segment:
+    response = _response(segment)
+    return Segment(segment.tokens, [response.start <= at < response.stop for at in range(len(segment.tokens))])
+
+
+class GrpoBlindToLag(Grpo):
+    """Clips against the trainer's own log-probs from before the step, and never reads the engine's."""
+
+    def window(self, tokens):
+        return clip_window(tokens.logprobs, tokens.old, tokens.advantages, self.config.clip_low, self.config.clip_high)
+
+
+def count_observations(loop: Loop) -> None:
+    sao, warmup = loop.trainer.criterion.algorithm, loop.recipe.critic.warmup(loop.recipe.steps)
+    loop.trainer.criterion = replace(
+        loop.trainer.criterion, algorithm=SaoOverEveryToken(sao.config, sao.critic, warmup)
+    )
+
+
+def ignore_lag(loop: Loop) -> None:
+    loop.trainer.criterion = replace(loop.trainer.criterion, algorithm=GrpoBlindToLag(loop.recipe.algorithm))
