@@ -204,7 +204,7 @@ def test_bad_input_is_named_before_any_work(dense, text, attached, tmp_path):
         "cannot write": lambda: api.index_attach(dense, text, tmp_path / ("x" * 300)),
         "did you mean warmup_steps": lambda: api.index_attach(dense, text, out, warm_steps=1),
         "empty.txt gives no window": lambda: api.index_attach(dense, empty, out),
-        "absent.txt cannot be read": lambda: api.index_attach(dense, text, out, eval_data=tmp_path / "absent.txt"),
+        "absent.txt: no such file": lambda: api.index_attach(dense, text, out, eval_data=tmp_path / "absent.txt"),
     }
     for message, call in cases.items():
         with pytest.raises(api.InputError, match=message):

@@ -48,17 +48,25 @@ def linear(
 ) -> Tensor:
     """x @ weight.T + bias in bf16, or added to `residual` in fp32. An adapter's part is added before rounding."""
     dtype = torch.float32 if fp32 or residual is not None else torch.bfloat16
-    if (adapter := weight.adapter) is not None:
-        residual = linear(linear(x, adapter.down), adapter.up, None, residual, fp32=True)
     if not is_grad_enabled():
-        return _linear(x, weight, bias, residual, dtype)
-    out: Tensor = record(_Linear, x, residual, weight.master, weight, bias, dtype)
+        return _linear(x, weight, bias, residual, dtype)[0]
+    master = weight.master if weight.adapter is None else weight.adapter.down.master
+    out: Tensor = record(_Linear, x, residual, master, weight, bias, dtype)
+    return out
+
+
+def _remakeable(out: Tensor, remake: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
+    """A linear map that reads `out` keeps `source` instead, which is kept anyway: a quarter less memory."""
+    vars(out)["remake"] = remake, source
     return out
 
 
 def rms_norm(x: Tensor, gain: Vector, eps: float) -> Tensor:
     """fp32 [rows, width] -> bf16. Columns past the gain's are only rounded."""
-    return record(_RmsNorm, x, gain.master, gain, eps) if is_grad_enabled() else on(x).rms_norm(x, gain.rounded, eps)
+    if not is_grad_enabled():
+        return on(x).rms_norm(x, gain.rounded, eps)
+    out = record(_RmsNorm, x, gain.master, gain, eps)
+    return _remakeable(out, lambda x: on(x).rms_norm(x, gain.rounded, eps), x)
 
 
 def layer_norm(x: Tensor, gain: Vector, bias: Vector, eps: float) -> Tensor:
@@ -79,7 +87,9 @@ def qk_norm(qkv: Tensor, heads: Heads, query_gain: Vector, key_gain: Vector, eps
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """silu(gate) * up, from rows of [gate | up]."""
-    return record(_Swiglu, gate_up) if is_grad_enabled() else on(gate_up).swiglu(gate_up)
+    if not is_grad_enabled():
+        return on(gate_up).swiglu(gate_up)
+    return _remakeable(record(_Swiglu, gate_up), on(gate_up).swiglu, gate_up)
 
 
 def rope(x: Tensor, cos_sin: Tensor, rotation: Rotation) -> Tensor:
@@ -95,10 +105,15 @@ def attention(qkv: Tensor, heads: Heads, layout: Layout, cache: Tensor) -> Tenso
     return out
 
 
-def _linear(x: Tensor, weight: Matrix, bias: Vector | None, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return on(x).linear(
-        x, weight.rounded, weight.packed_shape[0], None if bias is None else bias.rounded, residual, dtype
-    )
+def _linear(
+    x: Tensor, weight: Matrix, bias: Vector | None, residual: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """Also gives the rows between an adapter's two matrices."""
+    low, offset = None, None if bias is None else bias.rounded
+    if (adapter := weight.adapter) is not None:
+        low = _linear(x, adapter.down, None, None, torch.bfloat16)[0]
+        residual = _linear(low, adapter.up, None, residual, torch.float32)[0]
+    return weight.ops.linear(x, weight.rounded, weight.packed_shape[0], offset, residual, dtype), low
 
 
 class _Embed(Function):
@@ -125,15 +140,21 @@ class _Linear(Function):
         dtype: torch.dtype,
     ) -> Tensor:
         ctx.weight, ctx.bias = weight, bias
-        ctx.save_for_backward(None if master is None else x)
-        return _linear(x, weight, bias, residual, dtype)
+        ctx.remake, source = vars(x).get("remake", (None, x))
+        out, low = _linear(x, weight, bias, residual, dtype)
+        ctx.save_for_backward(None if master is None else source, low)
+        return out
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.bias is not None and ctx.bias.grad is not None:
             ctx.bias.grad.add_(dy.sum(0, dtype=torch.float32))
-        dx = ctx.weight.backward(dy.bfloat16().contiguous(), *ctx.saved_tensors)
-        return dx, dy.float() if ctx.needs_input_grad[1] else None, None, None, None, None
+        (x, low), rounded = ctx.saved_tensors, dy.bfloat16().contiguous()
+        x = x if x is None or ctx.remake is None else ctx.remake(x)
+        dx = ctx.weight.backward(rounded, x)
+        if (adapter := ctx.weight.adapter) is not None:
+            dx += adapter.down.backward(adapter.up.backward(rounded, low), x)
+        return dx, dy if ctx.needs_input_grad[1] else None, None, None, None, None
 
 
 class _RmsNorm(Function):

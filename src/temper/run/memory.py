@@ -118,12 +118,14 @@ def _offloaded_moments(model: ModelConfig, recipe: Recipe) -> list[int]:
 
 def layer_bytes(model: ModelConfig) -> int:
     """What one layer keeps of one token for the backward pass."""
-    shape, mlp = Layer(model, 0).attention.shape, 6 * model.intermediate_size
+    shape, mlp = Layer(model, 0).attention.shape, 4 * model.intermediate_size
     if experts := model.experts:
         active = experts.num_experts_per_tok + experts.n_shared_experts
         mlp = max(mlp, active * (6 * experts.moe_intermediate_size + 2 * model.hidden_size))
     selection = 4 * min(model.indexer.index_topk, model.context_length) if model.indexer else 0
-    return 12 * model.hidden_size + 4 * (shape.queries + shape.kv) * shape.dim + mlp + selection
+    return (
+        (12 if model.experts else 8) * model.hidden_size + 4 * (shape.queries + shape.kv) * shape.dim + mlp + selection
+    )
 
 
 def activation_bytes(model: ModelConfig, trainer: TrainerConfig, longest: int) -> int:
