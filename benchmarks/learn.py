@@ -1,7 +1,8 @@
 """Time to learn the records task: Temper against TRL's GRPOTrainer, on the same data, reward and seed.
 
 Each side trains until its training reward averages 0.85 over three consecutive steps of 32 episodes. Loading the
-model is not timed. Ends with one line of JSON whose `ratio` is TRL's time over Temper's, the median over seeds.
+model is not timed. TRL goes on with whichever of its settings was fastest on the first seed.
+Ends with one line of JSON whose `ratio` is TRL's time over Temper's, the median over seeds.
 """
 
 import argparse
@@ -72,12 +73,12 @@ def run_temper(task: Path, seed: int, steps: int) -> Outcome:
     return train_to_target(f"Temper, seed {seed}", command + overrides, out, {})
 
 
-def run_trl(task: Path, seed: int, steps: int, micro_batch: int) -> Outcome:
-    out = task / f"trl-{seed}"
+def run_trl(task: Path, seed: int, steps: int, micro_batch: int, setting: str) -> Outcome:
+    out, (lr, group) = task / f"trl-{seed}-{setting}", setting.split("x")
     model = tomllib.loads((task / "recipe.toml").read_text())["model"]
     command = [environments.TRL.python, TRL_SCRIPT, model, task, "--out", out]
-    options = [f"--seed={seed}", f"--steps={steps}", f"--micro-batch={micro_batch}"]
-    return train_to_target(f"TRL, seed {seed}", command + options, out, processes.allocator_variables())
+    options = [f"--seed={seed}", f"--steps={steps}", f"--micro-batch={micro_batch}", f"--lr={lr}", f"--group={group}"]
+    return train_to_target(f"TRL at {setting}, seed {seed}", command + options, out, processes.allocator_variables())
 
 
 def speedup(temper: Outcome, trl: Outcome) -> float:
@@ -87,10 +88,16 @@ def speedup(temper: Outcome, trl: Outcome) -> float:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="default: 0")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="default: 0 1 2")
     parser.add_argument("--max-steps", type=int, default=100, help="the step cap of both sides (default: 100)")
     parser.add_argument(
         "--trl-micro-batch", type=int, choices=[4, 8, 16, 32], default=32, help="episodes a pass (default: 32)"
+    )
+    parser.add_argument(
+        "--trl-settings",
+        nargs="+",
+        default=["2e-5x8", "4e-5x8", "2e-5x4"],
+        help="as LRxGROUP. Each is tried on the first seed",
     )
     return parser.parse_args()
 
@@ -101,10 +108,16 @@ def main() -> None:
     cases = []
     with tempfile.TemporaryDirectory(prefix="temper-learn-") as scratch:
         task = make_task(Path(scratch) / "records")
+        settings = args.trl_settings
         for seed in dict.fromkeys(args.seeds):
             temper = run_temper(task, seed, args.max_steps)
-            trl = run_trl(task, seed, args.max_steps, args.trl_micro_batch)
-            cases.append({"seed": seed, "temper": asdict(temper), "trl": asdict(trl), "ratio": speedup(temper, trl)})
+            tried = {
+                setting: run_trl(task, seed, args.max_steps, args.trl_micro_batch, setting) for setting in settings
+            }
+            settings = [min(tried, key=lambda setting: (not tried[setting].reached, tried[setting].seconds))]
+            trl, times = tried[settings[0]], {setting: outcome.seconds for setting, outcome in tried.items()}
+            case = {"seed": seed, "temper": asdict(temper), "trl": asdict(trl), "trl_seconds_by_setting": times}
+            cases.append(case | {"ratio": speedup(temper, trl)})
     result = {
         "machine": processes.describe_machine(),
         "peers": environments.TRL.pins,

@@ -1,5 +1,6 @@
 """Runs one side of a benchmark in a process of its own, on every core that this process may use."""
 
+import json
 import os
 import platform
 import subprocess
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes.util import find_library
 from pathlib import Path
+from typing import Any
 
 Command = Sequence[str | Path]
 
@@ -32,6 +34,16 @@ def running(label: str, command: Command, variables: dict[str, str]) -> Iterator
         if status:
             log.seek(0)
             sys.exit("".join(log.readlines()[-LOG_TAIL_LINES:]) + f"{label} failed with status {status}.")
+
+
+def run_job(label: str, command: Command, job: dict[str, object], variables: dict[str, str]) -> Any:
+    """For a script that takes the names of two JSON files: its job, and its result."""
+    with tempfile.TemporaryDirectory() as scratch:
+        job_file, result_file = Path(scratch, "job.json"), Path(scratch, "result.json")
+        job_file.write_text(json.dumps(job))
+        with running(label, [*command, job_file, result_file], variables) as process:
+            process.wait()
+        return json.loads(result_file.read_text())
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:

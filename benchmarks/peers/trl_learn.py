@@ -13,9 +13,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-PROMPTS_PER_STEP = 4
-ROLLOUTS_PER_PROMPT = 8
-EPISODES_PER_STEP = PROMPTS_PER_STEP * ROLLOUTS_PER_PROMPT
+EPISODES_PER_STEP = 32
 
 
 class StopAtTarget(TrainerCallback):
@@ -50,9 +48,9 @@ def make_config(args: argparse.Namespace) -> GRPOConfig:
         output_dir=str(args.out),
         seed=args.seed,
         max_steps=args.steps,
-        learning_rate=2e-5,
+        learning_rate=args.lr,
         lr_scheduler_type="constant",
-        num_generations=ROLLOUTS_PER_PROMPT,
+        num_generations=args.group,
         per_device_train_batch_size=args.micro_batch,
         gradient_accumulation_steps=EPISODES_PER_STEP // args.micro_batch,
         max_completion_length=16,
@@ -78,6 +76,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--micro-batch", type=int, required=True)
+    parser.add_argument("--lr", type=float, required=True)
+    parser.add_argument("--group", type=int, required=True, help="rollouts of each prompt")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     rows = [json.loads(line) for line in (args.task / "train.jsonl").read_text().splitlines()]

@@ -26,7 +26,7 @@ def main() -> None:
     llm = LLM(
         job["model"],
         dtype=job["dtype"],
-        max_model_len=len(batches[0][0]) + new_tokens + 1,
+        max_model_len=max(len(batch[0]) for batch in batches) + new_tokens + 1,
         max_num_seqs=max(map(len, batches)),
         enable_prefix_caching=False,
         skip_tokenizer_init=True,
