@@ -1,11 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIP_FLAGS)
 OUT ?= runs
 SEED ?= 0
 
-.PHONY: install sandbox demo demo-shell demo-glm demo-pipeline demo-effort demo-agent demo-gpt2 test lint bench gpu-check
+.PHONY: install sandbox browser demo demo-shell demo-glm demo-pipeline demo-effort demo-agent demo-gpt2 test lint bench gpu-check
 
 install: $(VENV)/.installed
 
@@ -31,8 +31,10 @@ demo-agent: sandbox
 sandbox:
 	sh scripts/install-bubblewrap.sh
 
-test: $(VENV)/.dev sandbox
+browser: sandbox
 	sh scripts/install-chromium.sh
+
+test: $(VENV)/.dev sandbox browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
