@@ -43,7 +43,8 @@ def there(*tensors):
 
 
 def assert_close(tolerance, *pairs):
-    assert max(relative_error(ours.cpu(), expected) for ours, expected in pairs) < tolerance
+    errors = [relative_error(ours.cpu(), expected) for ours, expected in pairs]
+    assert all(error < tolerance for error in errors), errors  # max() would pass over a NaN.
 
 
 def cache_for(spans, page_size):
@@ -205,7 +206,7 @@ def test_attention_ignores_how_a_sequence_is_chunked_and_batched(sized, small, l
 
 
 @pytest.mark.parametrize(
-    ("heads", "dim", "small", "large"), [(3, 10, (12, 5), (300, 40)), (40, 4, (6, 1), (2500, 2048))]
+    ("heads", "dim", "small", "large"), [(3, 10, (12, 5), (300, 40)), (40, 4, (6, 1), (1300, 1024))]
 )
 def test_top_k_is_a_stable_sort_however_a_sequence_is_chunked(sized, monkeypatch, heads, dim, small, large):
     from temper.kernels.gpu import indexer

@@ -172,6 +172,10 @@ def test_devices_are_found_and_named(monkeypatch):
         kernels.find_device("cuda:99")
     with pytest.raises(api.InputError, match=r'must be "auto"'):
         kernels.find_device("gpu")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(api.InputError, match="no C compiler"):
+        kernels.find_device("cuda")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     with pytest.raises(api.InputError, match="no bf16"):
         kernels.find_device("cuda")

@@ -6,6 +6,7 @@ and a CUDA graph plays the very calls that it captured. Streams, timing and the 
 """
 
 import contextlib
+import gc
 import threading
 
 import pytest
@@ -133,6 +134,7 @@ class _Graph(TorchDispatchMode):
     captures = replays = 0
 
     def capture_begin(self, pool, capture_error_mode):
+        assert not gc.isenabled(), "a graph that is collected during a capture spoils it"
         self.calls, _thread.capture = [], self
         _Graph.captures += 1
         self.__enter__()
@@ -160,7 +162,7 @@ class _Graph(TorchDispatchMode):
 
 
 class _Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         pass
 
     def synchronize(self):

@@ -29,7 +29,7 @@ def draw(
 ) -> list[Draw]:
     """Sets `logits` [rows, vocab] to minus infinity outside each nucleus."""
     temperatures = logits.new_tensor([sampling.temperature for sampling in samplings])
-    if any(sampling.truncates for sampling in samplings):
+    if truncates := any(sampling.truncates for sampling in samplings):
         top_p = logits.new_tensor([sampling.top_p for sampling in samplings])
         top_k = logits.new_tensor([sampling.top_k for sampling in samplings], dtype=torch.int32)
         kernels.on(logits).truncate(logits, temperatures, top_p, top_k)
@@ -38,9 +38,10 @@ def draw(
     if min(ids) < 0:
         raise JobError("the model's logits are not finite: its weights are damaged, or training has diverged")
     logprobs = kernels.log_softmax(logits, temperatures, tokens).tolist()
-    kept = [
-        nucleus_of(logits[row]) if nuclei and sampling.truncates else None for row, sampling in enumerate(samplings)
-    ]
+    kept: list[Nucleus | None] = [None] * len(ids)
+    if nuclei and truncates:
+        inside = (logits > -torch.inf).cpu().numpy()  # All at once: each copy from a GPU is a wait.
+        kept = [pack(row) if sampling.truncates else None for row, sampling in zip(inside, samplings, strict=True)]
     return list(map(Draw, ids, logprobs, kept))
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -59,7 +60,10 @@ def gpu_obstacle(index: int = 0) -> str | None:
         return f"the last GPU is cuda:{count - 1}"
     if torch.cuda.get_device_capability(index) < _LEAST_CAPABILITY:
         return f"the {torch.cuda.get_device_name(index)} has no bf16, which came with Ampere"
-    return None if importlib.util.find_spec("triton") else "Triton is not installed: pip install 'temper-rl[gpu]'"
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed: pip install 'temper-rl[gpu]'"
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return None if has_compiler else "Triton finds no C compiler: install gcc, or set CC"
 
 
 def kernels_name(device: torch.device) -> str:
@@ -73,13 +77,18 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
+def urgent_stream(device: torch.device) -> torch.cuda.Stream:
+    """Otherwise each of a token's hundreds of small kernels would queue behind a large one of the trainer's."""
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+
+
 @contextmanager
 def own_stream(device: torch.device) -> Iterator[None]:
     """For the engine's thread. On the trainer's stream, each token would wait for all that the trainer has queued."""
     if device.type != "cuda":
         yield
         return
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):  # type: ignore[no-untyped-call]
+    with torch.cuda.device(device), torch.cuda.stream(urgent_stream(device)):
         settle(device)
         yield
 

@@ -1,9 +1,15 @@
 """Decoding steps as CUDA graphs. Launching a step's kernels from Python takes longer than running them."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+from temper.kernels.devices import urgent_stream
+
+_ROOM_TO_CAPTURE = 2 << 30
 
 
 class Recorder:
@@ -13,7 +19,7 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         """Its graphs share their memory, and so the result of one is valid until any is played."""
         self._device, self._pool = device, torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream = urgent_stream(device)
 
     def padded(self, rows: int) -> int:
         """A graph takes a fraction of a second to make, and a few more rows cost next to nothing."""
@@ -23,7 +29,9 @@ class Recorder:
         inputs, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
         with torch.cuda.device(self._device):
             function(*inputs)  # Triton compiles now, which it may not do in a capture.
-            with torch.cuda.stream(self._stream):
+            if torch.cuda.mem_get_info(self._device)[0] < _ROOM_TO_CAPTURE:
+                torch.cuda.empty_cache()  # In a capture, torch runs out of memory sooner than give up its cache.
+            with torch.cuda.stream(self._stream), _uncollected():
                 # The trainer's thread goes on meanwhile. By default, its allocations would spoil the capture.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
@@ -32,6 +40,18 @@ class Recorder:
                     graph.capture_end()
             graph.replay()
         return Graph(graph, inputs, output)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """The collector might destroy an earlier engine's graph, and that would spoil the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Graph:
