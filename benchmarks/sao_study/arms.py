@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sao_study.switches import count_observations, ignore_lag
+
 from temper.run.loop import Loop
 
 GRPO, DIS, CLIP, LONG_LAG = "algorithm.name=grpo", "algorithm.loss=dis", "algorithm.loss=clip", "max_lag=32"

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from sao_study import lake
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from sao_study import lake
 from temper import api
 from temper.files import replacing_file
 

@@ -5,16 +5,7 @@ from functools import cache
 from itertools import product
 from statistics import fmean
 
-MAP = """
-........
-...o..o.
-.o......
-....o..o
-..o.....
-o....o..
-...o....
-.....o..
-""".split()
+MAP = ["........", "...o..o.", ".o......", "....o..o", "..o.....", "o....o..", "...o....", ".....o.."]
 SIZE, TURNS, MOVES_A_TURN = len(MAP), 5, 3
 SLIP = 0.1
 """How often a move goes nowhere."""

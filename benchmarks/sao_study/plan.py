@@ -1,12 +1,14 @@
 """Which runs make up the study, and where each lives."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
 from sao_study.arms import ARMS
+
 from temper.run import logs
 from temper.run.folder import METRICS
 
@@ -21,6 +23,12 @@ class Run(NamedTuple):
     lr: float
     steps: int
     folder: Path
+
+    def is_done(self) -> bool:
+        return logs.last_row(self.folder / METRICS)[0].get("step", 0) >= self.steps
+
+    def metrics(self) -> list[dict[str, float]]:
+        return list(islice(logs.rows(self.folder / METRICS), self.steps))
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,10 @@ class Plan:
         ]
         return sorted(runs, key=lambda run: ARMS[run.arm].base is not None)
 
-    def carry_out(self, train_all: Callable[[Iterable[Run]], None]) -> None:
-        train_all(run for arm in self.searched for run in self.search(arm))
-        train_all(self.runs())
+    def carry_out(self, train_all: Callable[[Sequence[Run]], None]) -> None:
+        train_all([run for arm in self.searched for run in self.search(arm) if not run.is_done()])
+        train_all([run for run in self.runs() if not run.is_done()])
 
 
 def score(run: Run) -> float:
-    return fmean(row["reward/mean"] for row in list(logs.rows(run.folder / METRICS))[-SCORED_STEPS:])
+    return fmean(row["reward/mean"] for row in run.metrics()[-SCORED_STEPS:])

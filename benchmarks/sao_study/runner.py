@@ -4,24 +4,29 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from sao_study.arms import Arm
+from sao_study.arms import ARMS, Arm
 from sao_study.gap import Gap
+from sao_study.plan import Run
+
 from temper.api.checking import checked_job
 from temper.api.training import build_loop, claim_folder
 from temper.run.buffer import Buffer
 from temper.run.listener import Listener
+from temper.run.recipe import Recipe
 from temper.run.recipe_file import load_stages
 
 RECIPE = Path(__file__).with_name("recipe.toml")
 
 
-def train(arm: Arm, out: Path, overrides: Sequence[str]) -> None:
-    """Starts the run in `out`, or resumes it."""
-    asyncio.run(_train(arm, out, overrides))
+def train(model: Path, run: Run, overrides: Sequence[str] = ()) -> None:
+    """Starts the run, or resumes it."""
+    arm = ARMS[run.arm]
+    settings = [f"model={model}", f"seed={run.seed}", f"algorithm.lr={run.lr}", f"steps={run.steps}"]
+    recipe = load_stages(RECIPE, [*arm.overrides, *settings, *overrides], run.folder)[""]
+    asyncio.run(_train(arm, recipe, run.folder))
 
 
-async def _train(arm: Arm, out: Path, overrides: Sequence[str]) -> None:
-    recipe = load_stages(RECIPE, [*arm.overrides, *overrides], out)[""]
+async def _train(arm: Arm, recipe: Recipe, out: Path) -> None:
     async with checked_job(recipe, {}) as checked:
         loop = await build_loop(checked, claim_folder(checked, out), Listener())
         if arm.switch:
