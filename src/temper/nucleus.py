@@ -14,13 +14,17 @@ def pack(kept: NDArray[np.bool_]) -> Nucleus:
     return zlib.compress(np.packbits(kept).tobytes(), 1)
 
 
-def unpack(nucleus: Nucleus, vocab: int) -> NDArray[np.bool_]:
-    """Raises ValueError."""
+def bitmap(nucleus: Nucleus, vocab: int) -> bytes:
+    """Id 0 is the first byte's highest bit. Raises ValueError."""
     try:
-        bits = zlib.decompressobj().decompress(nucleus, -(-vocab // 8))
+        return zlib.decompressobj().decompress(nucleus, size := -(-vocab // 8)).ljust(size, b"\0")
     except zlib.error as error:
         raise ValueError(error) from None
-    return np.unpackbits(np.frombuffer(bits, np.uint8), count=vocab).view(np.bool_)
+
+
+def unpack(nucleus: Nucleus, vocab: int) -> NDArray[np.bool_]:
+    """Raises ValueError."""
+    return np.unpackbits(np.frombuffer(bitmap(nucleus, vocab), np.uint8), count=vocab).view(np.bool_)
 
 
 def to_text(nuclei: list[Nucleus] | None) -> list[str] | None:

@@ -59,6 +59,8 @@ class Placement:
         placer = await stack.enter_async_context(job_placer(recipe.cluster, _private_gpus(recipe)))
         wanted = kernels.wanted_device(recipe.device)
         on_gpus = placer.has_gpus() if wanted == "auto" else wanted != "cpu"  # This machine may have none.
+        if on_gpus and recipe.cluster.trainers > 1 and recipe.cluster.trainer_gpus <= 0.5:
+            raise InputError("NCCL does not let trainer ranks share a GPU, so cluster.trainer_gpus must be above 0.5")
         return cls(recipe.model_copy(update={"device": "cuda" if on_gpus else "cpu"}), stack, placer)
 
     async def trainer(self, checkpoint: ModelFiles, budgets: Budgets | None, out: Path) -> Trainer:

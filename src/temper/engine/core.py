@@ -91,8 +91,7 @@ class Engine(Stepper):
         wanted = states[outputs] if needs_all_rows else states
         finished = list(self._sample(due, kernels.logits(wanted, self.model.head))) if due else []
         if self.config.routing_replay:
-            for sequence, _ in plan:
-                record_routes(sequence, self._caches)
+            record_routes([sequence for sequence, _ in plan], self._caches)
         if self._speculator is not None:
             self._speculator.advance(list(self._progress(plan, spans, set(due) - set(finished))), states)
         for sequence in finished:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence as Many
 
-import numpy as np
 import torch
 
 from temper.engine.scheduler import Sequence
@@ -11,13 +10,17 @@ from temper.kernels import PAGE_TOKENS
 from temper.models.layer import LayerCache
 
 
-def record_routes(sequence: Sequence, caches: Many[LayerCache]) -> None:
-    """Add those of the positions computed since the last call."""
-    recorded = sequence.output.routes
-    assert recorded is not None
-    positions = range(sequence.request.routes_from + len(recorded), sequence.computed)
-    if slots := [sequence.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]:
-        layers = [
-            cache.routes.view(len(cache.routes) * PAGE_TOKENS, -1)[slots] for cache in caches if cache.routes.numel()
-        ]
-        recorded += map(np.ndarray.tobytes, torch.cat(layers, 1).cpu().numpy().astype(ROUTE_TYPE))
+def record_routes(sequences: Many[Sequence], caches: Many[LayerCache]) -> None:
+    """Add those of the positions computed since the last call, in one copy from the device."""
+    slots, owners = [], []
+    for sequence in sequences:
+        recorded = sequence.output.routes
+        assert recorded is not None
+        positions = range(sequence.request.routes_from + len(recorded), sequence.computed)
+        slots += [sequence.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]
+        owners += [recorded] * len(positions)
+    tables = [cache.routes.view(len(cache.routes) * PAGE_TOKENS, -1) for cache in caches if cache.routes.numel()]
+    wanted = tables[0].new_tensor(slots)
+    routes = torch.cat([table.index_select(0, wanted) for table in tables], 1).cpu().numpy().astype(ROUTE_TYPE)
+    for recorded, route in zip(owners, routes, strict=True):
+        recorded.append(route.tobytes())

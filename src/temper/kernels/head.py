@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import Function
@@ -11,7 +12,7 @@ from torch.nn.functional import pad
 from temper.kernels.backend import on
 from temper.kernels.layers import record
 from temper.kernels.weights import Matrix
-from temper.nucleus import Nucleus, unpack
+from temper.nucleus import Nucleus, bitmap
 
 Nuclei = Sequence[Nucleus | None]
 LogitLoss = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
@@ -43,10 +44,18 @@ def head_loss(x: Tensor, head: Matrix, loss: LogitLoss) -> Tensor:
 
 def restrict(scores: Tensor, nuclei: Nuclei) -> bool:
     """Do to the logits what the sampler did. Returns whether that was anything."""
-    for row, nucleus in zip(scores, nuclei, strict=True):
-        if nucleus is not None:
-            row.masked_fill_(torch.from_numpy(~unpack(nucleus, len(row))).to(row.device), -torch.inf)
-    return any(nuclei)
+    if not any(nuclei):
+        return False
+    rows, vocab = scores.shape
+    whole = b"\xff" * -(-vocab // 8)
+    packed = np.frombuffer(b"".join(whole if one is None else bitmap(one, vocab) for one in nuclei), np.uint8)
+    if scores.is_cuda:  # One small upload, where each row's own would wait for the GPU.
+        bits = scores.new_tensor([128, 64, 32, 16, 8, 4, 2, 1], dtype=torch.uint8)
+        is_cut = (torch.tensor(packed).to(scores.device)[:, None] & bits) == 0
+    else:
+        is_cut = torch.from_numpy(np.unpackbits(~packed).view(np.bool_))
+    scores.masked_fill_(is_cut.view(rows, -1)[:, :vocab], -torch.inf)
+    return True
 
 
 def row_chunks(x: Tensor) -> list[slice]:

@@ -89,6 +89,8 @@ class Layout:
     slots: Tensor
     longest: int
     """No sequence is longer."""
+    is_whole: bool
+    """Whether every key is a row of the batch."""
 
     @classmethod
     def of(cls, spans: Sequence[Span], device: torch.device) -> Self:
@@ -105,15 +107,14 @@ class Layout:
             key_rows += [*span.rows, *range(first_row, first_row + span.queries)]
             written = range(start - len(span.rows), span.length)
             slots += [span.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in written]
-        as_tensor, longest = partial(torch.tensor, dtype=torch.int32, device=device), max(span.length for span in spans)
-        return cls(
-            as_tensor(positions), as_tensor(table), as_tensor(pages), as_tensor(key_rows), as_tensor(slots), longest
-        )
+        as_tensor, lengths = partial(torch.tensor, dtype=torch.int32, device=device), [span.length for span in spans]
+        tensors = as_tensor(positions), as_tensor(table), as_tensor(pages), as_tensor(key_rows), as_tensor(slots)
+        return cls(*tensors, max(lengths), len(key_rows) == sum(lengths))
 
     def check_whole(self) -> None:
-        if len(self.key_rows) != self.spans[:, 2].sum():
+        if not self.is_whole:
             raise ValueError("attention has no gradient through keys that an earlier batch cached")
 
     def read_only(self) -> Self:
         """The same queries, over a cache that stays as it is."""
-        return replace(self, key_rows=self.key_rows[:0], slots=self.slots[:0])
+        return replace(self, key_rows=self.key_rows[:0], slots=self.slots[:0], is_whole=False)
