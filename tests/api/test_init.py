@@ -41,6 +41,8 @@ def rewards(recipe, row, answer, replies):
         ("answers", [["Lima", "Ciudad de los Reyes"]], {"Ciudad de los Reyes": 1, "Cusco": 0}),
         ("answer", ["3 and 4 make 7.\n#### 7", "12"], {"The answer is 7.": 1, "The answer is 4.": 0}),
         ("class", ["C++", "C", "C#"] * 3, {"c++": 1, "C": 0}),
+        ("answer", ["北京", "东京"], {"首都是北京。": 1, "东京": 0}),
+        ("answer", ["1,5", "2,25"], {"Es sind 1,5.": 1, "15": 0, "5, 1": 0}),
         ("solution", [ESSAY], {ESSAY: 1, "zero": 0}),
     ],
 )
@@ -125,3 +127,35 @@ def test_the_command_finds_the_folders_data_and_imports_no_torch(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["files"] == ["recipe.toml", "reward.py"]
     assert " torch\n" not in done.stderr
+
+
+@pytest.mark.parametrize("text", ["What is 2 + 2?,four\nName a city,Rome\n", "Great,good\nAwful,bad\nFine,good\n"])
+def test_a_table_without_a_header_does_not_lose_its_first_row_unseen(tmp_path, text):
+    (tmp_path / "quiz.csv").write_text(text)
+    with pytest.raises(InputError, match="header looks like a row of data"):
+        api.init(tmp_path / "quiz.csv", tmp_path)
+    assert api.init(tmp_path / "quiz.csv", tmp_path, prompt_column=text.partition(",")[0]).files
+
+
+def test_columns_that_the_model_will_not_see_are_named(tmp_path):
+    row = {"id": "1", "passage": "Ann is tall.", "question": "Who?", "A": "Ann", "B": "Ben", "answer": "A"}
+    project = api.init(write_jsonl(tmp_path / "quiz.jsonl", [row]), tmp_path)
+    assert project.notes[1] == 'The prompt is "passage" and "question"'
+    assert project.notes[2].startswith('The model will not see "A", "B";')
+
+
+def test_an_answer_inside_an_object_is_found_or_asked_for(tmp_path):
+    with pytest.raises(InputError, match=r"--answer-column answer\.KEY"):
+        started(tmp_path, [{"question": "Who?", "answer": {"value": "Ann"}}])
+    recipe = started(tmp_path, [{"question": "Who?", "answers": {"text": ["Ann"], "answer_start": [0]}}])
+    assert recipe.env[0].answer_column == "answers.text"
+
+
+def test_the_labels_of_a_sorted_file_are_all_found(tmp_path):
+    started(tmp_path, [{"prompt": "go", "label": label} for label in ("no", "yes") for _ in range(1000)])
+    assert "LABELS = ['no', 'yes']" in (tmp_path / "reward.py").read_text()
+
+
+def test_a_path_that_no_system_has_is_named(tmp_path):
+    with pytest.raises(InputError, match="name too long"):
+        load_stages({"model": "x" * 300, "env": [{"data": tmp_path, "reward": "exact"}]})

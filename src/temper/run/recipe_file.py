@@ -101,6 +101,8 @@ def _validated(table: dict[str, Any], path: Path, place: str = "") -> Recipe:
         return Recipe.model_validate(table, context={"folder": path.parent})
     except ValidationError as error:
         raise InputError(f"{path}: {place}{_foreign_key(error, table) or explain(error, Recipe)}") from None
+    except OSError as error:  # Such as a path that is too long to look for.
+        raise InputError(f"{path}: {place}{error.filename}: {error.strerror}") from None
 
 
 def _foreign_key(error: ValidationError, table: Table) -> str | None:

@@ -115,3 +115,23 @@ def test_a_task_saved_on_windows_reads_the_same(tmp_path, encoding):
         (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
     task = Task.load(tmp_path)
     assert (task.steps[0].instruction, task.steps[0].agent_timeout_s, task.do_not_train) == (f"{WESTERN}\n", 7, True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "prompts"),
+    [
+        ('"Hello" is in?\tEnglish\n"Ciao"\tItalian\n', ['"Hello" is in?', '"Ciao"']),
+        ('"To be\tHamlet\nb\tc\nA nail of 5"\tinch\n', ['"To be', "b", 'A nail of 5"']),
+        ('"Say ""hi"""\thi\n"a, b"\t""\n', ['Say "hi"', "a, b"]),
+        ('"two\nlines"\ta\n"a\ttab"\tb\n', ["two\nlines", "a\ttab"]),
+    ],
+)
+def test_a_tsv_may_escape_its_quotes_or_not(tmp_path, lines, prompts):
+    (tmp_path / "a.tsv").write_text(f"prompt\tanswer\n{lines}")
+    assert [row["prompt"] for row in read_all(tmp_path / "a.tsv")[0]] == prompts
+
+
+def test_the_columns_of_pandas_are_not_taken_for_one_row(tmp_path):
+    (tmp_path / "a.json").write_text('{"prompt":{"0":"a","1":"b"},"answer":{"0":"x","1":"y"}}')
+    with pytest.raises(InputError, match='orient="records"'):
+        open_rows(tmp_path / "a.json")

@@ -10,7 +10,7 @@ from temper.envs.rows.hub_name import HubName
 from temper.envs.rows.json_array import is_json_document, json_document_rows
 from temper.envs.rows.jsonl import jsonl_rows
 from temper.envs.rows.patterns import files_of
-from temper.envs.rows.protocol import Rows
+from temper.envs.rows.protocol import BadRow, Rows
 from temper.envs.rows.shards import ShardedRows
 from temper.errors import InputError
 
@@ -42,7 +42,19 @@ def open_rows(path: Path) -> Rows:
     if not len(rows):
         rows.close()
         raise InputError(f"{path} has no rows")
+    if len(rows) == 1 and _holds_columns(rows):
+        rows.close()
+        raise InputError(f'{path} holds columns, not rows; in pandas, save it with to_json(orient="records")')
     return rows
+
+
+def _holds_columns(rows: Rows) -> bool:
+    """pandas' default: each column is an object, keyed by the rows' numbers."""
+    try:
+        columns = rows.read(0).values()
+    except BadRow:
+        return False
+    return bool(columns) and all(isinstance(one, dict) and one and all(map(str.isdecimal, one)) for one in columns)
 
 
 def _open(path: Path) -> Rows:

@@ -1,4 +1,4 @@
-"""What the first rows of a data file say about how to train on it."""
+"""What a sample of a data file says about how to train on it."""
 
 import re
 from collections.abc import Sequence
@@ -25,7 +25,9 @@ _PROMPTS = ("question", "problem", "instruction", "query", "input", "text", "sen
 _COMPLETIONS = ("completion", "response", "output")
 _ANSWERS = (*ANSWER_COLUMNS, *_COMPLETIONS, "target", "expected", "gold", "answers", "category", "class")
 _IDENTIFIER = re.compile(r"(.*[ _])?(id|index|idx|uuid)")
-_NUMBER = re.compile(r"-?(0|[1-9][\d,]*)(\.\d+)?")
+_NUMBER = re.compile(r"-?(0|[1-9]\d*(,\d{3})*)(\.\d+)?")  # "1,5" is not 15.
+UNSPACED = r"[\u3040-\u30ff\u3400-\u9fff]"
+"""Chinese and Japanese put no space between words, so each character counts as one."""
 _HELD_OUT_WORDS = ("test", "eval", "validation", "valid", "val", "dev")
 _MAX_LABELS = 30
 _SHORT_WORDS = 12
@@ -79,15 +81,30 @@ def examine(data: Path, prompt_column: str | None, answer_column: str | None, su
     with closing((file := DataFile(data)).rows):
         file.check(dict, limit=1)
         count, rows = len(file.rows), []
-        for index in range(min(count, SAMPLED_ROWS)):
+        for index in range(0, count, -(-count // SAMPLED_ROWS)):  # A file may be sorted by its answers.
             with suppress(BadRow):  # A dry run names it.
                 rows.append(file.rows.read(index))
     try:
+        if not prompt_column:
+            _check_header(rows)
         findings = _from_rows(data, rows, prompt_column, answer_column, supervised)
     except BadRow as error:
         raise InputError(f"{data}: {error}") from None
     findings.notes.insert(0, f"{count:,} rows, with the columns {listed_columns(rows[0])}")
     return findings
+
+
+def _check_header(rows: list[Row]) -> None:
+    """A table without one would lose its first row to the columns' names."""
+    names = written_columns(rows[0])
+    if any(name.strip().lower() in ("prompt", "messages", *_PROMPTS, *_ANSWERS) for name in names):
+        return
+    is_like_data = any(len(name.split()) > 2 or name.endswith("?") or _NUMBER.fullmatch(name) for name in names)
+    if is_like_data or any(row.get(name) == name for name in names for row in rows):
+        raise BadRow(
+            f"its header looks like a row of data: {listed_columns(rows[0])}. "
+            'Put a line such as "prompt,answer" above it, or if it is the header, give --prompt-column'
+        )
 
 
 def _only_for_sft(data: Path, supervised: bool | None, what: str) -> Findings:
@@ -105,7 +122,12 @@ def _from_rows(
     first, used = prompt_in(rows[0], prompts), [prompts] if isinstance(prompts, str) else list(prompts)
     if answer := answer or _answer_column(rows[0], [name.strip().lower() for name in used]):
         answer = _spelling(answer, rows[0])
-        require(rows[0], answer, "for the answer")
+        if isinstance(held := require(rows[0], answer, "for the answer"), dict) and "role" not in held:
+            if "text" not in held:  # SQuAD has its answers there.
+                raise BadRow(
+                    f'"{answer}" holds objects; name the part that is the answer: --answer-column {answer}.KEY'
+                )
+            answer += ".text"
     values = [value for row in rows if answer and (value := find(row, answer)) not in (None, "", [])]
     texts = [_text(one) for value in values for one in (value if isinstance(value, list) else [value])]
     kind = _kind(texts)
@@ -116,13 +138,26 @@ def _from_rows(
     env: dict[str, Any] = {"data": data} | _held_out(data) | {"prompt_column": prompts}
     env |= {"chat": True} if isinstance(first, str) else {}
     notes = [f"The prompt is {' and '.join(map(_quoted, used))}"]
+    notes += _left_out(rows[0], [*used, answer or ""])
     if supervised:
         notes.append(f"The model will imitate {_quoted(answer)}, by SFT; --algorithm sao rewards it instead")
         return Findings(env | {"answer_column": answer}, True, notes=notes)
-    notes.append(f"The answer is {_quoted(answer)}" if texts else "No column holds answers, so write your own reward")
+    no_answer = "No column seems to hold answers, so write your own reward, or give --answer-column"
+    notes.append(f"The answer is {_quoted(answer)}" if texts else no_answer)
     labels = sorted({text.strip() for text in texts}) if kind is Answers.LABELS else ()
-    longest = max((len(text.split()) for text in texts), default=0)
+    longest = max(map(_length, texts), default=0)
     return Findings(env, False, kind, answer if texts else None, labels, longest, notes)
+
+
+def _left_out(first: Row, used: Sequence[str]) -> list[str]:
+    """Such as the options of a question, without which nobody could answer it."""
+    taken = {name.strip().lower() for name in used}
+    others = [name for name in written_columns(first) if name.strip().lower() not in taken]
+    others = [
+        name for name in others if isinstance(first[name], str | list) and not _IDENTIFIER.fullmatch(name.lower())
+    ]
+    listed = listed_columns(dict.fromkeys(others))
+    return [f"The model will not see {listed}; a list in `prompt_column` joins columns of text"] if others else []
 
 
 def _whole_examples(first: Row) -> str | None:
@@ -139,7 +174,7 @@ def _prompt_columns(rows: list[Row]) -> str | tuple[str, ...]:
     first = rows[0]
     for name in (usual_prompt_column(first), "messages", *_PROMPTS):
         if name in first:
-            extra = "input" if name == "instruction" else "context"
+            extra = "input" if name == "instruction" else "passage" if "passage" in first else "context"
             if isinstance(first[name], str) and extra in first and any(row.get(extra) for row in rows):
                 return (name, extra) if name == "instruction" else (extra, name)
             return name
@@ -174,7 +209,7 @@ def _kind(answers: list[str]) -> Answers:
     has_codes = any(re.fullmatch(r"0\d+", answer) for answer in distinct)  # "007" is not the number 7.
     if sum(map(bool, is_math)) >= 0.6 * len(answers) and not has_codes and not (is_few and len(distinct) <= 5):
         return Answers.MATH
-    if median(len(answer.split()) for answer in answers) > _SHORT_WORDS:
+    if median(map(_length, answers)) > _SHORT_WORDS:
         return Answers.LONG
     return Answers.LABELS if is_few else Answers.SHORT
 
@@ -193,6 +228,10 @@ def _held_out(data: Path) -> dict[str, Path]:
 
 def _text(answer: Any) -> str:
     return str(answer.get("content") or "") if isinstance(answer, dict) and "role" in answer else str(answer)
+
+
+def _length(text: str) -> int:
+    return len(re.sub(UNSPACED, r" \g<0> ", text).split())
 
 
 def _quoted(column: str | None) -> str:

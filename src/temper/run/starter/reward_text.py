@@ -3,7 +3,7 @@
 import keyword
 from pprint import pformat
 
-from temper.run.starter.findings import Answers, Findings
+from temper.run.starter.findings import UNSPACED, Answers, Findings
 
 _OPENING = '''"""The reward. Edit `grade` until it says what you want: the model learns whatever earns the most here.
 
@@ -14,6 +14,7 @@ _WORDS = '''
 def words(text):
     """Without letter case and the punctuation around them. "007" and "7" stay different."""
     text = unicodedata.normalize("NFKC", str(text)).casefold()
+    text = re.sub(r"{unspaced}", r" \\g<0> ", text)  # In Chinese and Japanese, each character counts.
     return re.findall(r"(?:(?<!\\w)-(?=\\d))?\\w+(?:[.,]\\d+)*[+#]*", text) or text.split()
 '''
 _NAMES = """
@@ -118,7 +119,7 @@ def max_words(findings: Findings) -> int:
 def reward_source(findings: Findings) -> str:
     assert findings.answers is not None
     labels = pformat(list(findings.labels), width=100, compact=True).replace("\n", "\n" + " " * len("LABELS = "))
-    grade = _GRADES[findings.answers].format(max_words=max_words(findings), labels=labels)
+    grade = _GRADES[findings.answers].format(max_words=max_words(findings), labels=labels, unspaced=UNSPACED)
     if findings.answer_column is None:
         return _OPENING + grade + _SCORE_WITHOUT_ANSWER + _TEXT_OF
     name = parameter_for(findings.answer_column)
