@@ -17,6 +17,7 @@ from temper.report.writing import write_report
 from tests.support.reports import CHROMIUM, CHROMIUM_FLAGS, append, metrics_row, stored, write_run
 
 MARKUP = '</script><img src=x onerror="window.ran=1"><a href="x">link</a><b>&amp;%{x}'
+QUICK_POLLS = "{ const wait = setTimeout; window.setTimeout = (f, ms, ...a) => wait(f, Math.min(ms, 250), ...a) }"
 expect.set_options(timeout=20_000)
 
 
@@ -102,7 +103,7 @@ def test_episodes_are_filtered_sorted_and_coloured(page, tmp_path):
     episodes = [stored(1 + n // 50, f"reply {n}", task=n, reward=n / 250) for n in range(250)]
     episodes += [
         stored(
-            5, "cheat", reward=2.0, segment=segment, flags=[Flag("c", "shell", {"command": "ls"}, "peek", True, "")]
+            5, "cheat", reward=1e30, segment=segment, flags=[Flag("c", "shell", {"command": "ls"}, "peek", True, "")]
         ),
         stored(5, "cut", reward=0.0, status=Status.TOKEN_LIMIT),
         stored(5, "broken", reward=None, status=Status.ERROR, left_out="error", error="Boom"),
@@ -130,6 +131,7 @@ def test_episodes_are_filtered_sorted_and_coloured(page, tmp_path):
 
     press(page, "Reward")
     expect(page.locator(".episode")).to_contain_text("peek")
+    expect(page.locator(".episode")).to_contain_text("1.0e+30")
     colours = {}
     for tint in "Advantage", "Value", "Mask":
         press(page, tint)
@@ -267,6 +269,7 @@ def following(run):
 
 def test_a_live_view_follows_a_run_that_grows_and_resumes(page, tmp_path):
     run = write_run(tmp_path / "run")
+    page.add_init_script(QUICK_POLLS)
     with following(run) as view:
         page.goto(view.url)
         expect(page.locator(".tile").first).to_contain_text("0 of 100")

@@ -7,6 +7,7 @@ import pytest
 from temper.report.diagnoses import Doctor
 from temper.run.recipe import Recipe
 from temper.settings import _keys
+from tests.support.projects import numbered_rows
 from tests.support.reports import RECIPE, metrics_row
 
 GRPO = {"name": "grpo", "loss": "icepop", "group_size": 4, "pop_ratio": 2.0}
@@ -50,6 +51,12 @@ FAULTS = {
     "fresh tokens": (steady(masked__share=0.2, lag__mean=0), {}, "Many tokens are masked", "`temper parity`"),
     "a flat critic": (steady(critic__explained_variance=0.0), {}, "The critic is not learning", "layers` (now 4)"),
     "a wild critic": (steady(critic__explained_variance=-3.0), {}, "The critic is not learning", "`critic.lr`"),
+    "large rewards": (
+        [row | {"reward/mean": 550.0} for row in steady(critic__explained_variance=0.0)],
+        {},
+        "The critic is not learning",
+        "not about 550",
+    ),
     "waiting in turns": (steady(time__wait_s=30), {"max_lag": 0}, "The trainer is starved", "`max_lag = 1`"),
     "waiting for engines": (
         steady(time__wait_s=30),
@@ -75,6 +82,7 @@ FAULTS = {
         "Nearly every group has equal rewards",
         "`algorithm.group_size` (now 4)",
     ),
+    "infinite gradients": (steady(skipped__updates=1, reward__max=1e30), {}, "A gradient was not finite", "`reward`"),
     "failures": (steady(excluded__errors=20), {}, "Many episodes are left out", "`reward_timeout`"),
     "old episodes": (steady(excluded__stale=20), {"max_staleness": 1}, "Many episodes are left out", "(now 1)"),
 }
@@ -123,6 +131,15 @@ def test_equal_rewards_after_a_rise_are_no_fault_and_a_teacher_needs_none():
     [(_, found)], _ = announced([metrics_row(step, min(1, step / 20)) for step in range(1, 41)])
     assert (found.level, found.title) == ("note", "The tasks are solved")
     assert not announced(steady(reward=0), algorithm={"name": "opd"})[0]
+
+
+def test_a_real_policy_that_collapses_on_half_marks_has_not_solved_its_tasks(project, caplog):
+    reward = "def score(completions, **_): return [len(set(one.split()) & set('abc')) / 3 for one in completions]"
+    project.write("reward.py", reward)
+    grouped = "algorithm.name=grpo", "algorithm.group_size=4"
+    project.rows(numbered_rows(200))
+    project.train("steps=8", "batch_size=32", "rollout.max_new_tokens=3", "algorithm.lr=0.3", *grouped)
+    assert "stuck below its best" in caplog.text and "(now 0.3)" in caplog.text and "solved" not in caplog.text
 
 
 def test_one_dead_environment_is_found_beside_a_sound_one():

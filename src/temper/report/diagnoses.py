@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from temper.report.curves import Row
-from temper.report.symptoms import OF_A_RUN, OF_AN_ENVIRONMENT, Check, Settings, Symptom
+from temper.report.symptoms import OF_A_RUN, OF_AN_ENVIRONMENT, Check, Settings, Symptom, skipped_update
 from temper.report.trend import Trend
 
 QUIET_STEPS = 50
 """A symptom that is back within so many steps is the same bout, and is not announced again."""
-_OF_AN_ENVIRONMENT = "reward/mean", "reward/std", "truncated/share", "turns/mean", "length/mean"
+_OF_AN_ENVIRONMENT = "reward/mean", "reward/std", "reward/max", "truncated/share", "turns/mean", "length/mean"
 
 
 @dataclass
@@ -45,11 +45,13 @@ class Doctor:
 
     def see(self, row: Row) -> list[Diagnosis]:
         """Takes the next row of metrics. Returns what is news."""
+        news = list(self._examine_step(row))
         if "lag/mean" not in row:  # Supervised.
-            return []
-        shared = {"step": row["step"], "group": self._settings.get("algorithm.group_size", 1)}
+            return news
+        shared: Row = {key: row[key] for key in ("step", "actor/lr") if key in row}
+        shared["group"] = self._settings.get("algorithm.group_size", 1)
         self._run.add(row | shared | {"size": self._settings.get("batch_size", 1)})
-        news = list(self._examine(self._run, OF_A_RUN + (() if self._names else OF_AN_ENVIRONMENT), None))
+        news += self._examine(self._run, OF_A_RUN + (() if self._names else OF_AN_ENVIRONMENT), None)
         for name in self._names:
             if size := row.get(f"env/{name}/episodes"):
                 own = {key: row[full] for key in _OF_AN_ENVIRONMENT if (full := f"env/{name}/{key}") in row}
@@ -57,17 +59,24 @@ class Doctor:
                 news += self._examine(self._envs[name], OF_AN_ENVIRONMENT, name)
         return news
 
+    def _examine_step(self, row: Row) -> Iterator[Diagnosis]:
+        """This one waits for no window, since a run may not live to fill one."""
+        for found in self._found.values():
+            found.is_current &= found.name != skipped_update.__name__
+        if (symptom := skipped_update(row)) and (news := self._note(skipped_update.__name__, None, symptom, [row])):
+            yield news
+
     def _examine(self, trend: Trend, checks: Sequence[Check], env: str | None) -> Iterator[Diagnosis]:
-        if not trend.window:
+        if not (rows := trend.window):
             return
         for found in self._found.values():
-            found.is_current &= found.env != env
+            found.is_current &= found.env != env or found.name == skipped_update.__name__
         for check in checks:
-            if (symptom := check(trend, self._settings)) and (news := self._note(check.__name__, env, symptom, trend)):
+            if (symptom := check(trend, self._settings)) and (news := self._note(check.__name__, env, symptom, rows)):
                 yield news
 
-    def _note(self, name: str, env: str | None, symptom: Symptom, trend: Trend) -> Diagnosis | None:
-        first, last = int(trend.window[0]["step"]), int(trend.window[-1]["step"])
+    def _note(self, name: str, env: str | None, symptom: Symptom, rows: Sequence[Row]) -> Diagnosis | None:
+        first, last = int(rows[0]["step"]), int(rows[-1]["step"])
         bouts = earlier.bouts if (earlier := self._found.get((env, symptom.title))) else []
         if is_news := not bouts or first - bouts[-1][1] > QUIET_STEPS:
             bouts.append([first, last])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
+from temper.report.curves import Row
 from temper.report.trend import Trend, mean
 
 
@@ -53,10 +54,20 @@ def _higher_kl(settings: Settings) -> str:
     return f"a higher {settings.now('algorithm.kl_coef')}" if has_one else "a KL term: `algorithm.kl_coef = 0.01`"
 
 
+def _explore_more(trend: Trend, settings: Settings) -> str:
+    return f"Try {_lower_lr(trend)}, a higher {settings.now('rollout.temperature')}, or {_higher_kl(settings)}."
+
+
 def equal_rewards(trend: Trend, settings: Settings) -> Symptom | None:
     if not (settings.learns_from_rewards and trend.now.spread < 1e-9):
         return None
     seen = f"All {trend.now.episodes:,.0f} episodes of {_steps(trend)} got {trend.now.mean:g}"
+    if trend.top > trend.now.mean + 1e-6 * (1 + abs(trend.now.mean)) and trend.now.mean > trend.first.mean:
+        return Symptom(
+            "The policy is stuck below its best",
+            f"{seen}, though earlier ones earned up to {trend.top:g}: it has stopped exploring.",
+            _explore_more(trend, settings),
+        )
     if trend.is_solved:
         advice = "Give it harder tasks, or lower its `weight` or the run's `steps`."
         return Symptom("The tasks are solved", f"{seen}, so they teach no more.", advice, "note")
@@ -122,7 +133,7 @@ def entropy_collapse(trend: Trend, settings: Settings) -> Symptom | None:
         "Entropy is collapsing",
         f"It fell from {before:.2f} to {now:.3f} while the reward stalled at {trend.now.mean:.3g}: the policy has "
         "stopped exploring.",
-        f"Try {_lower_lr(trend)}, a higher {settings.now('rollout.temperature')}, or {_higher_kl(settings)}.",
+        _explore_more(trend, settings),
     )
 
 
@@ -163,6 +174,8 @@ def critic_not_learning(trend: Trend, settings: Settings) -> Symptom | None:
             f"Raise {settings.now('critic.layers')} or `critic.warmup_steps`, set `critic.pretrain_on`, or do without "
             'a critic: `algorithm.name = "grpo"`.'
         )
+        if abs(trend.now.mean) + trend.now.spread > 10:  # A new critic says 0, and moves slowly.
+            advice = f"Let `reward` give about 0 to 1, not about {trend.now.mean:.3g}. {advice}"
     else:
         return None
     evidence = f"Its explained variance is {explained:.2f} after {rows[-1]['step']:.0f} steps, and {seen}."
@@ -200,6 +213,17 @@ def many_left_out(trend: Trend, settings: Settings) -> Symptom | None:
     }[cause]
     evidence = f"In {_steps(trend)}, {share:.0%} of the episodes were not trained on, mostly because they {why}."
     return Symptom("Many episodes are left out", evidence, advice)
+
+
+def skipped_update(row: Row) -> Symptom | None:
+    if not row.get("skipped/updates"):
+        return None
+    rewards = f", with rewards up to {row['reward/max']:.3g}" if "reward/max" in row else ""
+    return Symptom(
+        "A gradient was not finite",
+        f"That skipped an update in step {row['step']:.0f}{rewards}.",
+        "Keep `reward` at about 0 to 1, or try a lower `algorithm.lr`." if rewards else "Try a lower `algorithm.lr`.",
+    )
 
 
 OF_AN_ENVIRONMENT: tuple[Check, ...] = equal_rewards, truncated

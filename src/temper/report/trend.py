@@ -53,10 +53,13 @@ class Trend:
         self.opening: list[Row] = []
         """The first window."""
         self.now = self.first = self.best = Level.of([])
+        self.top = -math.inf
+        """The highest reward of any episode."""
         self._widest = 0.0
 
     def add(self, row: Row) -> None:
         self.history.append(row)
+        self.top = max(self.top, row.get("reward/max", -math.inf))
         self.window = self.last(WINDOW_STEPS, WINDOW_EPISODES)
         if not self.window:
             return

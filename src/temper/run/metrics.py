@@ -84,7 +84,8 @@ def _lengths(episodes: Sequence[Episode]) -> Metrics:
 
 def _outcomes(episodes: Sequence[Episode]) -> Metrics:
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    return ({"reward/mean": fmean(rewards), "reward/std": pstdev(rewards)} if rewards else {}) | {
+    own = {"reward/mean": fmean(rewards), "reward/std": pstdev(rewards), "reward/max": max(rewards)} if rewards else {}
+    return own | {
         "length/mean": fmean(episode.actions for episode in episodes),
         "truncated/share": fmean(episode.truncated for episode in episodes),
         "turns/mean": fmean(episode.turns for episode in episodes),

@@ -419,7 +419,7 @@ function environmentCards(env) {
   const varies = (key) =>
     distinct(report.stages.flatMap((stage) => stage.curves[key] ?? []).filter((value) => value != null)).length > 1;
   const others = logged.filter(
-    (key) => !["reward/mean", "reward/std", "episodes"].includes(key.slice(prefix.length)) && varies(key),
+    (key) => !["reward/mean", "reward/std", "reward/max", "episodes"].includes(key.slice(prefix.length)) && varies(key),
   );
   return [
     curveCard({ title: "Reward", env, diagnosed: ["equal_rewards"] }, [...trained, ...heldOut("mean_reward")]),

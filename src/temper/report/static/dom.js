@@ -37,6 +37,7 @@ const percent = (share) => (share == null ? "–" : `${+(100 * share).toFixed(sh
 
 function figure(value) {
   if (value == null || Number.isNaN(value)) return "–";
+  if (Math.abs(value) >= 1e12) return value.toExponential(1);
   if (Number.isInteger(value) || Math.abs(value) >= 1000) return count(Math.round(value));
   return Math.abs(value) < 1e-3 ? value.toExponential(1) : String(+value.toPrecision(3));
 }
