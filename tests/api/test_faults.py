@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from temper import api
+from temper.cli.display import PlainLines
 from temper.run.checkpoints import Checkpoints
 from temper.run.folder import RunFolder
 from tests.support.projects import read_jsonl
@@ -33,6 +34,15 @@ def straight(project, tmp_path_factory, cache={}):  # noqa: B006
     if not cache:
         project.train(*SETTINGS, out=cache.setdefault("out", tmp_path_factory.mktemp("straight")))
     return cache["out"]
+
+
+@pytest.fixture
+def stopped(project, tmp_path_factory, cache={}):  # noqa: B006
+    """The project's run has crashed after it logged step 3."""
+    if not cache:
+        with pytest.raises(Stop):
+            project.train(*SETTINGS, out=cache.setdefault("out", tmp_path_factory.mktemp("stop")), listener=StopAt(3))
+    shutil.copytree(cache["out"], project.out)
 
 
 @contextmanager
@@ -61,7 +71,7 @@ def room_for(size):
     ],
 )
 def test_a_full_disk_at_any_write_is_one_message_and_the_run_goes_on(
-    project, straight, monkeypatch, method, named, room
+    project, straight, stopped, monkeypatch, method, named, room
 ):
     def on_a_full_disk(self, *arguments):
         if method == "_append" and arguments[0] != named:
@@ -70,8 +80,6 @@ def test_a_full_disk_at_any_write_is_one_message_and_the_run_goes_on(
             return write(self, *arguments)
 
     write = getattr(RunFolder, method)
-    with pytest.raises(Stop):
-        project.train(*SETTINGS, listener=StopAt(3))
     with monkeypatch.context() as patch, pytest.raises(api.JobError, match=f"cannot write .*{named}: .*too large"):
         patch.setattr(RunFolder, method, on_a_full_disk)
         project.train(*SETTINGS)
@@ -177,3 +185,30 @@ def test_a_step_that_fails_leaves_its_batch(project):
     with pytest.raises(api.JobError, match="not all finite"):
         project.train()
     assert [(episode["step"], episode["reward"]) for episode in project.log("failed-batch")] == [(2, 1e300)] * 4
+
+
+def test_deleted_checkpoints_do_not_take_the_logs_with_them(project, straight):
+    shutil.copytree(straight, project.out, ignore=shutil.ignore_patterns("final", "step-00000[34]"))
+    with pytest.raises(api.InputError, match=r"step-000003 is damaged \(it is missing\).*temper replay"):
+        project.train(*SETTINGS)
+    assert project.log("episodes") == project.log("episodes", straight)
+
+
+def test_harm_to_the_other_files_is_named_and_fails_no_sound_run(project, stopped, caplog):
+    shutil.copytree(project.out / "checkpoints/step-000002", project.out / "checkpoints/step-2")
+    assert Checkpoints(project.out).steps() == [1, 2]
+    (project.out / "metrics.jsonl").unlink()
+    (evaluations := project.out / "evaluations.jsonl").write_text("\0\n" + evaluations.read_text())
+    assert [row["step"] for row in api.train(project.recipe, project.out, SETTINGS).evaluations][-1] == 4
+    assert "has lost its rows of steps 1 to 2" in caplog.text
+    (project.out / "run.json").write_text('{"format": 1}')
+    with pytest.raises(api.InputError, match="does not have the settings"):
+        project.train(*SETTINGS)
+
+
+def test_a_huge_figure_is_printed_short(capsys):
+    lines = PlainLines()
+    lines.started(0, 1)
+    lines.stepped({"step": 1, "elapsed_s": 1.0, "lag/mean": 0.0, "reward/mean": 1e30})
+    lines.evaluated({"step": 1, "env": "a", "mean_reward": 1e30, "interval": [1e30, 1e30], "n": 1})
+    assert capsys.readouterr().err.count("1.00e+30") == 4

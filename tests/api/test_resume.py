@@ -4,7 +4,6 @@ import asyncio
 import os
 import random
 import signal
-import subprocess
 import time
 from collections import Counter
 
@@ -186,7 +185,9 @@ def test_a_notebook_can_interrupt_a_run(project, monkeypatch):
 
 def test_more_steps_do_not_bring_the_warm_up_back(project):
     project.train("steps=1")
-    assert all(row["actor/lr"] for row in project.train("steps=60"))
+    with pytest.raises(Stop):
+        project.train("steps=60", listener=StopAt(4))  # A new run of 60 would warm up for 3.
+    assert all(row["actor/lr"] for row in project.log("metrics"))
 
 
 def test_an_abandoned_extension_leaves_the_finished_run_as_it_was(project):
@@ -196,7 +197,8 @@ def test_an_abandoned_extension_leaves_the_finished_run_as_it_was(project):
     assert project.train() == rows
 
 
-def test_a_closed_pipe_does_not_end_a_run(project):
-    with subprocess.Popen(project.command("steps=20"), stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
-        process.stderr.close()
+def test_a_closed_pipe_does_not_end_a_run(forks, project):
+    os.mkfifo(pipe := project.folder / "pipe")
+    with forks.start(["train", project.recipe, "--out", project.out], pipe):
+        pipe.open().close()
     assert (project.out / "final").exists()

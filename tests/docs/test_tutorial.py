@@ -26,6 +26,7 @@ def test_the_tutorial_goes_from_a_csv_to_a_served_model(word_model, tmp_path, mo
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     page = re.sub(r"steps=\d+", "steps=2", PAGE).replace(MODEL, str(word_model))
+    page = page.replace("[:100]", "[:10]")  # Four evaluations read these rows.
     outputs, url = [], None
     with ExitStack() as servers:
         for command in re.findall(r"(?s)```sh\n(.*?)```", page):
@@ -43,6 +44,6 @@ def test_the_tutorial_goes_from_a_csv_to_a_served_model(word_model, tmp_path, mo
                 outputs.append(subprocess.check_output(["bash", "-ec", command.replace(URL, url or "")], text=True))
     assert 'Environment "train": 1,000 tasks' in outputs[2]
     assert "MAX_WORDS = 7" in Path("reward.py").read_text()
-    assert [(row["step"], row["n"]) for row in read_jsonl(Path("runs/first/evaluations.jsonl"))] == [(0, 100), (2, 100)]
+    assert [(row["step"], row["n"]) for row in read_jsonl(Path("runs/first/evaluations.jsonl"))] == [(0, 10), (2, 10)]
     assert Path("runs/first/report.html").stat().st_size
     assert json.loads(outputs[-1])["choices"][0]["message"]["role"] == "assistant"

@@ -15,13 +15,14 @@ from temper import kernels
 from temper.api.checking import Checked, checked_job
 from temper.api.loading import load_engine, load_predictor, run_to_end
 from temper.api.methods import Sampled
+from temper.api.training import naming_stage
 from temper.chat.tokenizer import Tokenizer
 from temper.engine.local import LocalEngine
 from temper.envs.config import EnvConfig
 from temper.envs.protocol import BadTask
 from temper.envs.rows.survey import checking_every_row
 from temper.episode import Episode
-from temper.errors import InputError, JobError
+from temper.errors import InputError
 from temper.machine import release_memory
 from temper.rollout.thread import Policy
 from temper.run.demonstrations import Demonstrations, Passages
@@ -106,10 +107,8 @@ async def _try_stages(stages: Mapping[str, Recipe]) -> DryRun:
     trials = []
     origins: dict[str, str] = {}
     for name, recipe in stages.items():
-        try:
+        with naming_stage(name):
             trials.append(await _try_stage(name, recipe, origins))
-        except (InputError, JobError) as error:
-            raise type(error)(f'stage "{name}": {error}' if name else str(error)) from None
         origins[str(stage_folder(Path(), name).resolve() / "final")] = trials[-1].model
         release_memory()
     samples = [env.sample for trial in trials for env in trial.envs if env.sample]

@@ -87,6 +87,7 @@ async def _replay_stages(
             if name in replays:
                 with naming_stage(name):
                     results[name] = last = await replays[name].run(listener)
+                release_memory()
             elif not (folder := stages.stage_folder(out, name)).exists():
                 with writing(folder):
                     copy_folder(runs[name].path, folder)
@@ -129,6 +130,8 @@ class _Replay:
         if done > self._until:
             raise InputError(f"the replay in {self._out} has already done {done} steps. Give another --out")
         for number, stretch in enumerate(one for one in self._stretches if one.end > done or one.end == self._until):
+            if number:
+                release_memory()
             with _on_its_kernels(stretch):
                 async with checked_job(stretch.recipe, {}, self._method) as checked:
                     folder = self._claim(checked, stretch)
@@ -136,7 +139,6 @@ class _Replay:
                         self._comparison.catch_up(self._start)
                     if folder.final_step < self._until:
                         await self._train(checked, folder, stretch.end, listener)
-            release_memory()
         self._comparison.final()
         return ReplayResult(
             self._out / FINAL, self._until, self._comparison.departure, self._comparison.same_weights_at

@@ -17,6 +17,7 @@ from temper.api.placement import Placement
 from temper.api.watching import watching
 from temper.errors import InputError, JobError
 from temper.machine import release_memory
+from temper.report.logs import Log
 from temper.run import logs, pipeline
 from temper.run.buffer import Buffer, Feed
 from temper.run.folder import EVALUATIONS, METRICS, RunFolder
@@ -87,7 +88,7 @@ def naming_stage(stage: str) -> Iterator[None]:
     try:
         yield
     except (InputError, JobError) as error:
-        raise type(error)(f'stage "{stage}": {error}') from None
+        raise type(error)(f'stage "{stage}": {error}' if stage else str(error)) from None
 
 
 async def _train(recipe: Recipe, out: Path, listener: Listener) -> TrainResult:
@@ -114,7 +115,8 @@ async def _train_once(recipe: Recipe, out: Path, listener: Listener) -> TrainRes
             await loop.run()
             await save_final(checked.job, loop)
         last, _ = logs.last_row(out / METRICS)
-        return TrainResult(folder.final, recipe.steps, last, list(logs.rows(out / EVALUATIONS)))
+        evaluations = [row for _, row in Log(out / EVALUATIONS, dict).new_rows()]  # A damaged line fails no run.
+        return TrainResult(folder.final, recipe.steps, last, evaluations)
 
 
 def claim_folder(checked: Checked, out: Path) -> RunFolder:

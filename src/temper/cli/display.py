@@ -41,14 +41,18 @@ def _cells(row: Metrics) -> dict[str, str]:
     columns = (_RL_COLUMNS if "lag/mean" in row else _SFT_COLUMNS) | _SPEED
     columns = {key: column for key, column in columns.items() if key in row or key not in _OF_SOME_ALGORITHMS}
     row = {key: value for key, value in row.items() if value or key != "excluded/episodes"}
-    return {name: format(row[key], style) if key in row else "" for key, (name, style) in columns.items()}
+    return {name: _number(row[key], style) if key in row else "" for key, (name, style) in columns.items()}
+
+
+def _number(value: float, style: str) -> str:
+    return format(value, style if abs(value) < 1e7 else ".2e")
 
 
 def _figure(evaluation: dict[str, Any]) -> str:
     if "loss" in evaluation:
-        return f"{evaluation['loss']:.4f}"
-    low, high = evaluation["interval"]
-    return f"{evaluation['mean_reward']:.3f} ({low:.2f} to {high:.2f}, n = {evaluation['n']})"
+        return _number(evaluation["loss"], ".4f")
+    low, high = (_number(end, ".2f") for end in evaluation["interval"])
+    return f"{_number(evaluation['mean_reward'], '.3f')} ({low} to {high}, n = {evaluation['n']})"
 
 
 def _subject(evaluation: dict[str, Any]) -> str:

@@ -24,7 +24,8 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """The oldest first."""
         numbers = [path.name.removeprefix("step-") for path in self.path.glob("step-*")]
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        # A user's copy, such as step-40, is not the run's to count or to prune.
+        return sorted(int(one) for one in numbers if one.isdecimal() and self.at(int(one)).name == f"step-{one}")
 
     def at(self, step: int) -> Path:
         return self.path / f"step-{step:06}"

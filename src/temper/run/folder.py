@@ -81,6 +81,8 @@ class RunFolder:
             raise InputError(f"{self.path} holds {ours[0]}, but not from a run of Temper. Give another --out")
         has_trained = self.saved_step or self.final_step or logs.size(self.path / METRICS)
         before = read_versioned(self.path / RUN) if has_trained else {}
+        if has_trained and not {"recipe", "content"} <= before.keys():
+            raise InputError(f"{self.path / RUN} does not have the settings that the run started with")
         if has_trained and (changes := differences(before, identity)):
             raise InputError(
                 f"the run in {self.path} cannot resume under this recipe: {'; '.join(changes)}. "
@@ -93,11 +95,13 @@ class RunFolder:
             raise InputError(f'{self.path} has no checkpoint to go on from. Start a new run from "{self.final}"')
         with writing(self.path):
             if self.final_step < steps:
-                self._pass_over_damage()
+                self._pass_over_damage(self._last_due(before))
             done = max(self.saved_step, self.final_step)
             for name in _LOGS:
                 logs.cut_after(self.path / name, done or -1)
             self._record_start(identity, before, done)
+        if (logged := logs.last_row(self.path / METRICS)[0].get("step", 0)) < done:
+            log.warning("%s has lost its rows of steps %d to %d.", self.path / METRICS, logged + 1, done)
 
     def _record_start(self, identity: Mapping[str, Any], before: Mapping[str, Any], step: int) -> None:
         """A replay needs the settings that each step was trained under, so those of earlier starts are kept."""
@@ -112,9 +116,16 @@ class RunFolder:
         with replacing_file(self.path / RUN) as file:
             json.dump(record | {"starts": starts}, file, indent=2)
 
-    def _pass_over_damage(self) -> None:
+    def _last_due(self, before: Mapping[str, Any]) -> int:
+        """The step of the last checkpoint that the run must have written, since it logged a later step."""
+        every = before.get("recipe", {}).get("checkpoint_every")
+        if not every or "replay_of" in before:  # A replay may have copied the logs, and not yet their checkpoint.
+            return 0
+        return int((logs.last_row(self.path / METRICS)[0].get("step", 1) - 1) // every * every)
+
+    def _pass_over_damage(self, due: int) -> None:
         """Nothing is deleted: what the run goes back over moves into `damaged/`."""
-        damaged, sound = {}, 0
+        damaged, sound = {due: "it is missing"} if due > self.saved_step else {}, 0
         for step in reversed(self.checkpoints.steps()):
             if (damage := self.checkpoints.damage(step)) is None:
                 sound = step
@@ -136,7 +147,7 @@ class RunFolder:
         if self.final_step > sound:
             with replacing_file(self.final / FINAL_MARK) as file:
                 json.dump({"format": FORMAT, "step": self.final_step, "superseded": True}, file)
-        for path in map(self.checkpoints.at, damaged):
+        for path in filter(Path.exists, map(self.checkpoints.at, damaged)):
             path.rename(aside / path.name)
         log.warning("The %s. The run goes back to step %d, and what came after is kept in %s", told, sound, aside)
 
