@@ -1,6 +1,7 @@
 """LoRA against peft, and in whole runs."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -84,6 +85,7 @@ def test_an_adapter_that_peft_saved_loads_and_merges(tiny, tmp_path, options):
     )
     theirs, tokens = peft.get_peft_model(reference(tiny), settings), random_tokens(30)
     theirs.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    shutil.copy(f"{tiny}/config.json", tmp_path / "adapter")  # As some trainers do.
     expected = reference_logprobs(theirs, tokens)
     assert (score(forward_actor(tmp_path / "adapter"), [text_segment(tokens)]) - expected).abs().mean() < 0.02
     merged = reference(api.model_merge(tmp_path / "adapter", tmp_path / "merged"))
@@ -92,6 +94,10 @@ def test_an_adapter_that_peft_saved_loads_and_merges(tiny, tmp_path, options):
     raw = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     for change, message in (
         ({"use_dora": True}, "use_dora"),
+        ({"kasa_config": {"beta": 1}}, "kasa_config"),
+        ({"init_lora_weights": "lora_ga"}, "init_lora_weights 'lora_ga'"),
+        ({"revision": "v2"}, "a revision of the base"),
+        ({"lora_alpha": None}, "lora_alpha"),
         ({"r": 5}, "has rank 4"),
         ({"base_model_name_or_path": "./gone"}, "the base of"),
     ):
@@ -144,6 +150,8 @@ def test_a_run_learns_with_parity_0_resumes_to_the_same_bits_and_saves_both_form
     assert torch.allclose(reference_logprobs(reference(final), tokens), apart, atol=1e-4)
     with pytest.raises(api.InputError, match="is an adapter"):
         project.train(*settings, f"model={final / 'adapter'}", out=tmp_path / "nested")
+    [row] = project.train("steps=1", f"model={final / 'adapter'}", out=tmp_path / "whole")
+    assert row["parity/max_abs_diff"] == 0
 
 
 def test_a_target_that_the_model_lacks_is_named(project):

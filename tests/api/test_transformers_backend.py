@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from temper import api
 from temper.api.loading import load_engine, load_hf_model, open_any_model
@@ -33,6 +34,7 @@ def gpt2(tmp_path, word_model):
 def test_rollout_and_training_have_the_models_own_log_probs_and_gradient(tmp_path, word_model, family):
     checkpoint = open_any_model(save_other(tmp_path, word_model, family))
     stem, sampling, theirs = random_tokens(9, vocab=VOCAB), Sampling(temperature=0.8), loaded(tmp_path)
+    theirs.config.update({"use_cache": False, "rescale_every": 0})  # RWKV does both in place.
     prompts = [stem, stem[:4] + [7] * 20, stem, [5]]
     engine = load_engine(checkpoint, EngineConfig(max_sequences=3))
     outputs = run(engine, [Request(one, 3 + 30 * (n == 1), sampling, n) for n, one in enumerate(prompts)])
@@ -49,16 +51,54 @@ def test_rollout_and_training_have_the_models_own_log_probs_and_gradient(tmp_pat
     assert relative_error(ours, wanted) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["gemma2", "mixtral", "mamba"])
-@pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [("gemma3", True), ("gemma4_text", False), ("llama4", False), ("mamba2", True), ("mixtral", True), ("opt", False)],
+)
 def test_each_family_takes_steps_with_a_critic_and_saves_what_it_has_learnt(tmp_path, word_model, family, lora):
     project = Project(tmp_path, save_other(tmp_path / "model", word_model, family))
     project.write("reward.py", "def score(completion_ids, **_): return [sum(ids) / 50 for ids in completion_ids]")
-    rows = project.train("steps=2", "batch_size=8", "rollout.top_p=0.9", "algorithm.lr=0.01", *lora)
+    rows = project.train("steps=1", "rollout.top_p=0.9", "algorithm.lr=0.01", *["lora.rank=2"] * lora)
     assert rows[-1]["parity/max_abs_diff"] < 1e-3 and rows[-1]["critic/grad_norm"] > 0
     tokens = random_tokens(12, vocab=VOCAB)
     before, after = (reference_logprobs(loaded(folder), tokens) for folder in (project.model, project.out / "final"))
     assert (before - after).abs().max() > 1e-3
+    old, new = (load_file(folder / "model.safetensors") for folder in (project.model, project.out / "final"))
+    assert old.keys() == new.keys() and all(old[name].equal(new[name]) for name in old if "vision" in name)
+    assert (project.model / "config.json").read_text() == (project.out / "final/config.json").read_text()
+
+
+def test_the_critic_of_a_model_with_experts_leaves_attention_frozen(tmp_path, word_model):
+    model = load_hf_model(open_any_model(save_other(tmp_path, word_model, "mixtral")), CPU)
+    trained = model.unfreeze(model.layer_parts(attention=False, adapted=False)).masters()
+    assert any("experts" in name for name in trained) and not any("self_attn" in name for name in trained)
+
+
+def test_an_export_keeps_the_names_types_and_spare_tensors_of_the_checkpoint(tmp_path, word_model):
+    folder = save_other(tmp_path / "model", word_model, "gpt2", dtype=torch.float16)
+    old = {name.removeprefix("transformer."): one for name, one in load_file(folder / "model.safetensors").items()}
+    old |= {"mtp.weight": torch.randn(3), "ln_f.bias": torch.randn(32)}
+    save_file(old, folder / "model.safetensors")
+    (folder / "generation_config.json").write_text('{"temperature": 0.6}')  # transformers refuses to save it.
+    (folder / "preprocessor_config.json").write_text("{}")
+    open_any_model(folder).export({"transformer.wte.weight": torch.ones(VOCAB, 32)}, tmp_path / "out")
+    expected = old | {"wte.weight": torch.ones(VOCAB, 32).half()}
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), expected, atol=0, rtol=0)
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {file.name for file in folder.iterdir()}
+
+
+def test_an_adapter_of_the_multimodal_class_loads_and_one_beside_whole_weights_does_not(tmp_path, word_model, caplog):
+    base, tokens = save_other(tmp_path / "base", word_model, "llama4"), random_tokens(12, vocab=VOCAB)
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(base)
+    plain = reference_logprobs(whole, tokens)
+    settings = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=r"language_model.*(q_proj|lm_head)")
+    theirs = peft.get_peft_model(whole, settings)
+    for folder, expected in ((tmp_path / "adapter", reference_logprobs(theirs, tokens)), (base, plain)):
+        theirs.save_pretrained(folder, save_embedding_layers=False)
+        assert torch.allclose(
+            reference_logprobs(open_any_model(folder).load(torch.float32), tokens), expected, atol=1e-4
+        )
+    assert "NOT applied" in caplog.text
 
 
 @pytest.mark.parametrize("lora", [[], ["lora.rank=4"]])

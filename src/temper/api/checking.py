@@ -46,6 +46,7 @@ async def checked_job(
     recipe: Recipe, stand_ins: Mapping[str, str], sampled: Callable[[Job], Method] = Sampled
 ) -> AsyncIterator[Checked]:
     checkpoint = open_any_model(stand_ins.get(recipe.model, recipe.model), recipe.backend)
+    checkpoint.trains = True
     _check_backend(checkpoint, recipe)
     check_placement(recipe)
     check_room(checkpoint, recipe, 0, _MEMORY_ADVICE)

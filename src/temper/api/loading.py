@@ -17,7 +17,7 @@ from temper.errors import InputError
 from temper.kernels import Role
 from temper.models.checkpoint import Checkpoint
 from temper.models.decoder import LanguageModel
-from temper.models.families import Unimplemented
+from temper.models.family import Unimplemented
 from temper.models.files import ModelFiles
 from temper.models.lora import LoraConfig, attach, initial_adapters
 from temper.models.module import Model
@@ -69,7 +69,8 @@ def load_model(
 ) -> LanguageModel:
     """An adapter stays apart from its base, as it was trained. With `lora`, the model gets new ones."""
     model, device, stored = LanguageModel(checkpoint.config), device or kernels.find_device(), checkpoint.adapter
-    keeps_apart = stored is not None and role is Role.FORWARD and lora is None and _can_take(model, stored.config)
+    is_fixed = role is Role.FORWARD and lora is None and not checkpoint.trains
+    keeps_apart = stored is not None and is_fixed and _can_take(model, stored.config)
     if lora:
         attach(model.weights(), lora)
     if lender:

@@ -120,7 +120,7 @@ class _Transformers:
             else load_hf_model(self._checkpoint, kernels.CPU, fp32=True, overlaps=self._recipe.overlaps)
         )
         model = model.cut_to(config.depth(outline), self._device)
-        which = model.layer_parts(attention=not config.freeze_attention)
+        which = model.layer_parts(attention=not config.freeze_attention, adapted=lora is not None)
         if lora:
             model.adapt(
                 lora.model_copy(update={"targets": None}),
@@ -130,7 +130,7 @@ class _Transformers:
             )
         else:
             model.unfreeze(which)
-        return ValueHead(model, outline.hidden_size).move_head(self._device), Holding(model)
+        return ValueHead(model, model.width()).move_head(self._device), Holding(model)
 
     def base(self) -> Predictor:
         return self.actor.sharing()

@@ -1,5 +1,6 @@
 """Rollout by transformers' `generate`, which knows every family's cache. The draws are still ours."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -16,6 +17,10 @@ from temper.models.hf.model import HfModel
 
 _LEAST_TOKENS, _MOST_TOKENS = 32, 256
 """Of a step. Each one prefills its sequences anew, but only between steps can requests and weights come in."""
+_ROUNDING = {"cpu": 1e-3, "cuda": 0.15}
+"""The most that it explains of a mean difference in log-probs."""
+
+log = logging.getLogger("temper")
 
 
 class HfEngine(Stepper):
@@ -26,6 +31,10 @@ class HfEngine(Stepper):
         super().__init__(model, config, min(model.config.context_length, cache_tokens))
         self._cache_tokens, self._queue, self._running = cache_tokens, list[Sequence](), list[Sequence]()
         model.net.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]  # The model's may have penalties.
+        self._batch_limit = config.max_sequences
+        if not self._ignores_padding():
+            log.warning("Padding changes this model's output in transformers, so it samples one sequence at a time.")
+            self._batch_limit = 1
 
     @property
     def busy(self) -> bool:
@@ -84,10 +93,28 @@ class HfEngine(Stepper):
         self._queue, self._running = [one for one in self._queue if one not in ended], []
         return [one for one in batch if one in ended]
 
+    @torch.inference_mode()
+    def _ignores_padding(self) -> bool:
+        """Some recurrent families, such as RWKV, read what the mask hides."""
+        ids = torch.arange(3, 15, device=self.model.device).view(2, 6) % self.model.config.vocab_size
+        mask = torch.ones_like(ids)
+        ids[0, :4] = mask[0, :4] = 0
+        settings = GenerationConfig(max_new_tokens=2, pad_token_id=0, output_logits=True, return_dict_in_generate=True)  # type: ignore[no-untyped-call]
+
+        def logprobs(ids: Tensor, mask: Tensor) -> Tensor:
+            same_token = LogitsProcessorList([lambda _, scores: torch.zeros_like(scores)])
+            with self.model.computing():
+                out = self.model.net.generate(ids, settings, same_token, attention_mask=mask)
+            return torch.stack(out.logits)[:, 0].float().log_softmax(1)
+
+        padded, alone = logprobs(ids, mask), logprobs(ids[:1, 4:], mask[:1, 4:])
+        gap = (alone.exp() * (padded - alone).abs()).nansum(1).max()
+        return bool(gap <= _ROUNDING[self.model.device.type])
+
     def _choose(self) -> list[Sequence]:
         """The oldest, as far as their padded cache fits."""
         batch, longest = list[Sequence](), 0
-        for one in self._queue[: self.config.max_sequences]:
+        for one in self._queue[: self._batch_limit]:
             longest = max(longest, len(one.tokens) + min(_MOST_TOKENS, one.request.max_new_tokens))
             if batch and (len(batch) + 1) * longest > self._cache_tokens:
                 break

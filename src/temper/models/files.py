@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -19,6 +20,8 @@ from temper.models.tensors import INDEX, SINGLE, StoredTensors, read_json
 
 CONFIGS = ("config.json", "generation_config.json")
 
+log = logging.getLogger("temper")
+
 
 class ModelFiles:
     """A hub name or a folder, of a model or of an adapter for one.
@@ -29,6 +32,8 @@ class ModelFiles:
     config: Outline
     inexact = ""
     """What to tell the user, if rollout and training of this model do not agree to the bit."""
+    trains = False
+    """If so, an engine merges the adapter as the trainer does, or it would add it to weights that have it."""
 
     def __init__(
         self, model: str, companions: Sequence[str] = (), config_file: str = "config.json", more: Sequence[str] = ()
@@ -37,16 +42,27 @@ class ModelFiles:
         self.name, self._companions, patterns = model, companions, [*CONFIGS, *companions, *more]
         self.folder = self._base_folder = fetch(model, [*patterns, peft.CONFIG])
         """It has the companions."""
-        is_adapter = (self.folder / peft.CONFIG).exists() and not (self.folder / config_file).exists()
-        self.adapter = peft.StoredAdapter(model, self.folder) if is_adapter else None
+        self.adapter = peft.StoredAdapter(model, self.folder) if self._is_adapter(config_file) else None
         self._base = self.adapter.base if self.adapter else model
         if self.adapter:
             try:
                 self._base_folder = fetch(self._base, patterns)
             except InputError as error:
-                raise InputError(f"the base of the adapter {model}: {error}") from None
+                remedy = f"If it has moved, set base_model_name_or_path in {peft.CONFIG}"
+                raise InputError(f"the base of the adapter {model}: {str(error).rstrip('.')}. {remedy}") from None
             self.folder = self.folder if any(self.folder.glob("tokenizer*")) else self._base_folder
         self.raw_config = read_json(self._base_folder / config_file)
+
+    def _is_adapter(self, config_file: str) -> bool:
+        """Some trainers save the base's config beside an adapter, and some an adapter beside its merged model."""
+        if not (self.folder / peft.CONFIG).exists():
+            return False
+        if (self.folder / config_file).exists():
+            folder = fetch(self.name, [SINGLE, INDEX])
+            if (folder / SINGLE).exists() or (folder / INDEX).exists():
+                log.warning("%s holds a whole model and an adapter. The adapter is NOT applied.", self.name)
+                return False
+        return True
 
     @cached_property
     def eos_tokens(self) -> frozenset[int]:
@@ -72,8 +88,10 @@ class ModelFiles:
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
         for name in sorted(self.base_tensors):
             digest.update(self.base_tensors.first_rows(name, 4).float().numpy().tobytes())
-        for _, tensor in sorted(self.adapter.tensors.items()) if self.adapter else ():
-            digest.update(tensor[:4].float().numpy().tobytes())
+        if self.adapter:
+            digest.update(repr(self.adapter.alpha).encode())
+            for _, tensor in sorted(self.adapter.tensors.items()):
+                digest.update(tensor[:4].float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def merged(self, adapters: Mapping[str, Tensor], config: LoraConfig) -> Merged:

@@ -15,7 +15,18 @@ from temper import kernels
 from temper.kernels import LogitLoss, Role, Weight
 from temper.models.config import Outline
 from temper.models.decoder import TokenBatch
-from temper.models.hf.structure import Net, cut_to, is_attention, is_transposed, layers_of, linear_maps, map_shape, twin
+from temper.models.hf.structure import (
+    Net,
+    body_of,
+    cut_to,
+    is_attention,
+    is_linear,
+    layers_of,
+    linear_maps,
+    map_shape,
+    towers_of,
+    twin,
+)
 from temper.models.lora import DOWN, UP, LoraConfig, initial_adapter
 from temper.models.predictor import Predictor
 from temper.nucleus import Nucleus
@@ -88,8 +99,9 @@ class HfModel(Predictor):
         return HfModel(self.net, self.config, device, self.threads)
 
     def unfreeze(self, which: Callable[[str], bool] = lambda _: True) -> Self:
+        towers = towers_of(self.net)
         for name, parameter in self.net.named_parameters():
-            if which(name) and parameter.dim() and parameter.is_floating_point():
+            if which(name) and not name.startswith(towers) and parameter.dim() and parameter.is_floating_point():
                 parameter.data = parameter.data.contiguous()
                 parameter.requires_grad_()
         return self
@@ -107,17 +119,21 @@ class HfModel(Predictor):
             )
         return self
 
-    def layer_parts(self, *, attention: bool) -> Callable[[str], bool]:
-        """Tells their names. A family with nothing but attention in its layers, such as Mamba, keeps that."""
-        prefix = f"{layers_of(self.net)[0]}."
-        attention = attention or all(map(is_attention, linear_maps(self.net)))
+    def layer_parts(self, *, attention: bool, adapted: bool) -> Callable[[str], bool]:
+        """Tells their names. Attention is among them if nothing else could train, or take an adapter."""
+        prefix, layers = layers_of(self.net)
+        matrices = [name for name, one in layers.named_parameters() if one.dim() > 1]
+        prefix, attention = (
+            f"{prefix}.",
+            attention or all(map(is_attention, linear_maps(self.net) if adapted else matrices)),
+        )
         return lambda name: name.startswith(prefix) and (attention or not is_attention(name))
 
     def weights(self) -> list[Weight]:
         maps = {
             f"{name}.weight"
             for name, one in self.net.named_modules()
-            if one is not self.net.get_output_embeddings() and _is_linear(one)
+            if one is not self.net.get_output_embeddings() and is_linear(one)
         }
         parameters = {name: one for name, one in self.net.named_parameters() if one.dim()} | self._adapters
         return [
@@ -131,10 +147,17 @@ class HfModel(Predictor):
         """What the head would read."""
 
         def states(inputs: dict[str, Any], wanted: tuple[Tensor, Tensor]) -> Tensor:
-            last: Tensor = self.net.base_model(**inputs)[0]
+            last: Tensor = body_of(self.net)[1](**inputs)[0]
             return last[wanted]
 
         return self._at_outputs(batch, states, recompute=recompute)
+
+    @torch.no_grad()
+    def width(self) -> int:
+        """Of those states. OPT-350m's is not its hidden size."""
+        ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+        with self.computing():
+            return int(body_of(self.net)[1](input_ids=ids, use_cache=False)[0].shape[-1])
 
     def computing(self) -> torch.autocast:
         """Enter it around a pass. The threads stay, for the backward pass."""
@@ -185,10 +208,6 @@ class HfModel(Predictor):
         finally:
             for layer in layers:
                 del layer.forward
-
-
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_transposed(module)
 
 
 def _add_adapter(down: Tensor, up: Tensor, scale: float, _: nn.Module, inputs: tuple[Tensor], out: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from temper.errors import InputError
@@ -19,9 +20,28 @@ def twin(net: Net) -> Net:
     return copy.deepcopy(net, {id(one): one for one in (*net.parameters(), *net.buffers())})
 
 
+def _submodels(net: Net, *, of_text: bool) -> list[tuple[str, Net]]:
+    """Outer ones first."""
+    embedding = net.get_input_embeddings()
+    models = [(name, one) for name, one in net.named_modules() if isinstance(one, PreTrainedModel)]
+    return [(name, one) for name, one in models if (embedding in one.modules()) == of_text]
+
+
+def body_of(net: Net) -> tuple[str, Net]:
+    """What turns tokens into the states that the head reads, and its name."""
+    return _submodels(net, of_text=True)[-1]
+
+
+def towers_of(net: Net) -> tuple[str, ...]:
+    """The prefixes of the parts for images and sound."""
+    body = f"{body_of(net)[0]}.".lstrip(".")
+    return tuple(f"{name}." for name, _ in _submodels(net, of_text=False) if not name.startswith(body))
+
+
 def layers_of(net: Net) -> tuple[str, nn.ModuleList]:
-    """The list with the most weights, and its name."""
-    lists = [(name, one) for name, one in net.named_modules() if isinstance(one, nn.ModuleList)]
+    """The body's list with the most weights, and its name."""
+    prefix, body = body_of(net)
+    lists = [(name, one) for name, one in body.named_modules(prefix=prefix) if isinstance(one, nn.ModuleList)]
     if not lists:
         raise InputError(f"{type(net).__name__} has no list of layers, which a critic and LoRA need")
     return max(lists, key=lambda pair: sum(one.numel() for one in pair[1].parameters()))
@@ -30,7 +50,8 @@ def layers_of(net: Net) -> tuple[str, nn.ModuleList]:
 def cut_to(net: Net, depth: int) -> None:
     del layers_of(net)[1][depth:]
     for config in {id(one.config): one.config for one in net.modules() if hasattr(one, "config")}.values():
-        if isinstance(getattr(type(config), "num_hidden_layers", None), property):
+        is_derived = isinstance(getattr(type(config), "num_hidden_layers", None), property)
+        if is_derived or getattr(config, "hidden_size_per_layer_input", None):  # Gemma 4 shapes a table by it.
             continue
         if hasattr(config, "num_hidden_layers"):
             config.num_hidden_layers = depth
@@ -39,13 +60,17 @@ def cut_to(net: Net, depth: int) -> None:
 def linear_maps(net: Net) -> dict[str, nn.Module]:
     """Those within the layers, less routers and what a recurrent mixer reads without calling it."""
     prefix, layers = layers_of(net)
-    maps = {name: one for name, one in layers.named_modules(prefix=prefix) if isinstance(one, nn.Linear | Conv1D)}
+    maps = {name: one for name, one in layers.named_modules(prefix=prefix) if is_linear(one)}
     return {
         name: one
         for name, one in maps.items()
         if name.rpartition(".")[2] not in _ROUTERS
         and not name.endswith(("dt_proj", "mixer.out_proj", "mamba.out_proj"))
     }
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D)
 
 
 def is_transposed(module: nn.Module) -> bool:
