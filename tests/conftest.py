@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,10 @@ def pytest_configure(config):
     os.environ["TEMPER_DEVICE"] = "cpu"
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all of torch and transformers.
 
 
 @pytest.fixture(scope="session")

@@ -233,4 +233,5 @@ def simulated_gpu():
         patch.setattr(InterpretedFunction, "run", _launch)
         patch.setattr(threading.Thread, "run", _in_simulation(threading.Thread.run))
         patch.setattr(torch.autograd, "_engine_run_backward", _run_backward)
+        _Graph.captures = _Graph.replays = 0
         yield _Graph
