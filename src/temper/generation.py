@@ -119,3 +119,20 @@ class RolloutEngine(Protocol):
 
     async def update_weights(self, weights: Mapping[str, "Tensor"], version: int) -> None:
         """Returns once every later token is sampled from `weights`. Those that it leaves out stay as they are."""
+
+
+class Relay:
+    """A `RolloutEngine` in front of another. A subclass watches `generate`."""
+
+    def __init__(self, engine: RolloutEngine) -> None:
+        self._engine = engine
+
+    @property
+    def context_length(self) -> int:
+        return self._engine.context_length
+
+    async def generate(self, request: Request) -> Generation:
+        return await self._engine.generate(request)
+
+    async def update_weights(self, weights: Mapping[str, "Tensor"], version: int) -> None:
+        await self._engine.update_weights(weights, version)

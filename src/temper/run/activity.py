@@ -5,14 +5,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from temper.generation import Generation, Request, RolloutEngine
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from temper.generation import Generation, Relay, Request, RolloutEngine
 
 QUEUED, GENERATING, IN_ENVIRONMENT = STATES = "queued", "generating", "environment"
 SLICES = 24
@@ -72,23 +69,17 @@ def _means(times: Sequence[float], counts: Sequence[int]) -> list[float]:
     return list((np.diff(np.interp(edges, times, area)) / (width or 1)).round(2).tolist())
 
 
-class Counted:
-    """A `RolloutEngine` for one episode, which is in its environment whenever it has no request."""
+class Counted(Relay):
+    """For one episode, which is in its environment whenever it has no request."""
 
     def __init__(self, engine: RolloutEngine, activity: Activity) -> None:
-        self._engine, self._activity, self._requests = engine, activity, 0
-
-    @property
-    def context_length(self) -> int:
-        return self._engine.context_length
-
-    async def update_weights(self, weights: Mapping[str, "Tensor"], version: int) -> None:
-        await self._engine.update_weights(weights, version)
+        super().__init__(engine)
+        self._activity, self._requests = activity, 0
 
     async def generate(self, request: Request) -> Generation:
         self._count(1)
         try:
-            return await self._engine.generate(request)
+            return await super().generate(request)
         finally:
             self._count(-1)
 

@@ -1,14 +1,11 @@
 """Measures one episode, from between it and the engine."""
 
 import asyncio
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from temper.generation import Generation, Request, RolloutEngine
+from temper.generation import Generation, Relay, Request, RolloutEngine
 from temper.schedule.traces import Trace, Turn
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Call(NamedTuple):
@@ -22,28 +19,22 @@ class Call(NamedTuple):
     """Whether its context is the episode's own last turn."""
 
 
-class Meter:
-    """A `RolloutEngine` for one episode. It changes no request and no reply."""
+class Meter(Relay):
+    """For one episode. It changes no request and no reply."""
 
     def __init__(self, engine: RolloutEngine, served: Callable[[Call], None], is_split: Callable[[], bool]) -> None:
-        self._engine, self._served, self._is_split = engine, served, is_split
+        super().__init__(engine)
+        self._served, self._is_split = served, is_split
         self._now = asyncio.get_running_loop().time
         self._began, self._calls, self._last_token = self._now(), list[Call](), -1
         self._asked = self._began
-
-    @property
-    def context_length(self) -> int:
-        return self._engine.context_length
-
-    async def update_weights(self, weights: Mapping[str, "Tensor"], version: int) -> None:
-        await self._engine.update_weights(weights, version)
 
     async def generate(self, request: Request) -> Generation:
         prompt, start, was_split = request.prompt, self._now(), self._is_split()
         kept = self._calls[-1].turn.length if self._calls else 0
         continues = 0 < kept <= len(prompt) and prompt[kept - 1] == self._last_token
         self._asked = start
-        output = await self._engine.generate(request)
+        output = await super().generate(request)
         # Pages from a prefill engine count as cached too, though they were computed for this request.
         context = kept if continues else 0 if was_split else output.cached_tokens
         turn = Turn(context, len(prompt) - context, len(output.tokens))
