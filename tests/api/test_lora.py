@@ -6,6 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from temper import api
 from temper.api.loading import load_engine, load_model, open_model
@@ -108,6 +109,16 @@ def test_an_adapter_that_peft_saved_loads_and_merges(tiny, tmp_path, options):
         api.model_merge(tiny, tmp_path / "other")
 
 
+def test_an_adapter_on_a_tied_head_is_refused_even_if_the_head_is_stored(tmp_path):
+    base = save_tiny(tmp_path / "base", tie_word_embeddings=True)
+    tensors = load_file(file := tmp_path / "base/model.safetensors")
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, file)
+    pair = {"lm_head.lora_A.weight": torch.ones(2, 72), "lm_head.lora_B.weight": torch.ones(101, 2)}
+    open_model(base).export_adapter(pair, LoraConfig(rank=2, targets="all-linear"), tmp_path / "adapter")
+    with pytest.raises(api.InputError, match="adapts lm_head"):
+        forward_actor(tmp_path / "adapter")
+
+
 def test_merging_into_bf16_keeps_an_update_that_rounding_to_nearest_would_drop():
     weight, delta = (1 + torch.rand(300, 300) / 2).bfloat16(), 5e-4 * torch.randn(300, 300).sign()
     assert (weight.float() + delta).bfloat16().equal(weight)
@@ -148,6 +159,8 @@ def test_a_run_learns_with_parity_0_resumes_to_the_same_bits_and_saves_both_form
     tokens = random_tokens(20, vocab=20)
     apart = reference_logprobs(peft.PeftModel.from_pretrained(reference(project.model), final / "adapter"), tokens)
     assert torch.allclose(reference_logprobs(reference(final), tokens), apart, atol=1e-4)
+    with pytest.raises(api.InputError, match=r"training with \[lora\] was true"):
+        project.train(*settings[1:], "steps=13")
     with pytest.raises(api.InputError, match="is an adapter"):
         project.train(*settings, f"model={final / 'adapter'}", out=tmp_path / "nested")
     [row] = project.train("steps=1", f"model={final / 'adapter'}", out=tmp_path / "whole")

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, ValidationError
 
 from temper import kernels
-from temper.api.jobs import Output, corpus_for, load_with_new_parts, sample_of
+from temper.api.jobs import Output, check_job_fits, corpus_for, load_with_new_parts, sample_of
 from temper.api.loading import StrPath, load_model, open_model
 from temper.episode import Segment
 from temper.errors import InputError
@@ -25,7 +25,7 @@ from temper.models.decoder import LanguageModel
 from temper.models.module import is_indexer, weights_of
 from temper.models.parts import FULL, SHARED, IndexerConfig, Pattern
 from temper.run.corpus import Corpus
-from temper.run.memory import activation_bytes, check_fits, layer_bytes, model_bytes
+from temper.run.memory import activation_bytes, layer_bytes
 from temper.settings import Settings, explain, validated
 from temper.train.actor import Actor
 from temper.train.config import TrainerConfig
@@ -121,8 +121,8 @@ def index_search(model: StrPath, data: StrPath, out: StrPath, **settings: Any) -
     with corpus_for(checkpoint, data, searching.tokens) as corpus:
         batch = pack(corpus.sample(searching.sequences), searching.tokens, kernels.find_device())
     _check_selects(1 + max(int(micro.inputs.layout.positions.max()) for micro in batch.micro_batches), indexer)
-    weights, activations = model_bytes(LanguageModel(config), Role.FORWARD), trace_bytes(config, batch.computed_tokens)
-    check_fits("the search", {"weights": weights, "activations": activations}, "Lower --sequences or --tokens.")
+    activations = trace_bytes(config, batch.computed_tokens)
+    check_job_fits("the search", [(LanguageModel(config), Role.FORWARD)], activations, "Lower --sequences or --tokens.")
     with output.claimed(config, checkpoint.dtype), kernels.core():
         calibration = Calibration(load_model(checkpoint, Role.FORWARD), batch)
         identity = _identity(checkpoint, corpus, searching.model_dump(include={"tokens", "sequences"}))
@@ -175,7 +175,7 @@ def _train(
         served = 1 + max(map(len, pattern.split(FULL)))
         activations = corpus.longest * training.batch_size * served * layer_bytes(model.config)
         activations += activation_bytes(model.config, TrainerConfig(), corpus.longest) if training.model_lr else 0
-        check_fits("training the indexers", {"weights": model_bytes(model, role), "activations": activations})
+        check_job_fits("training the indexers", [(model, role)], activations)
         with output.claimed(model.config, checkpoint.dtype):
             load_with_new_parts(model, role, checkpoint, training.seed)
             schedules = _schedules(model, training)

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,14 +18,14 @@ from temper.chat.tokenizer import Tokenizer
 from temper.episode import Segment
 from temper.errors import InputError, JobError
 from temper.files import locked, replacing_folder
-from temper.kernels import Role, Weight
 from temper.machine import gigabytes
 from temper.models.checkpoint import Checkpoint, stored_shapes
 from temper.models.config import ModelConfig
 from temper.models.initial import missing_tensors
-from temper.models.module import Model
+from temper.models.module import Model, Roles
 from temper.models.tensors import Shapes
 from temper.run.corpus import Corpus, open_corpus
+from temper.run.memory import check_fits, model_bytes
 from temper.run.prompts import TokenLimits
 
 REPORT_FORMAT = 1
@@ -86,8 +86,14 @@ def sample_of(checkpoint: Checkpoint, data: StrPath, tokens: int, sequences: int
         return corpus.sample(sequences)
 
 
+def check_job_fits(job: str, weights: Sequence[tuple[Model, Roles]], activations: int, advice: str = "") -> None:
+    device = kernels.find_device()
+    held = sum(model_bytes(model, role, gpu=device.type == "cuda") for model, role in weights)
+    check_fits(job, {"weights": held, "activations": activations}, advice, kernels.free_memory(device))
+
+
 @kernels.core()
-def load_with_new_parts(model: M, role: Role | Callable[[Weight], Role], checkpoint: Checkpoint, seed: int) -> M:
+def load_with_new_parts(model: M, role: Roles, checkpoint: Checkpoint, seed: int) -> M:
     """Weights that the checkpoint lacks start at random."""
     stored = checkpoint.tensors
     new: dict[str, Tensor] = missing_tensors(model.shapes(), stored, seed)

@@ -8,14 +8,14 @@ import torch
 from pydantic import Field
 
 from temper import kernels
-from temper.api.jobs import Output, corpus_for, load_with_new_parts, sample_of
+from temper.api.jobs import Output, check_job_fits, corpus_for, load_with_new_parts, sample_of
 from temper.api.loading import StrPath, open_model
 from temper.kernels import Role, Weight
 from temper.models.decoder import LanguageModel
 from temper.models.initial import missing_tensors
 from temper.models.mtp import Drafter
 from temper.models.parts import MtpConfig
-from temper.run.memory import check_fits, layer_bytes, model_bytes
+from temper.run.memory import layer_bytes
 from temper.settings import Settings, validated
 from temper.train.drafter import DrafterTraining
 from temper.train.fitting import Fit, Schedule
@@ -54,15 +54,13 @@ def mtp_train(
 
     held_out = sample_of(checkpoint, eval_data, tokens, training.sequences) if eval_data else []
     with corpus_for(checkpoint, data, tokens, training.seed) as corpus:
-        needs = {"the model": model_bytes(base, role)}
-        needs["activations"] = (
-            min(tokens, training.batch_size * corpus.longest) * (training.draft_steps + 1) * layer_bytes(base.config)
-        )
-        check_fits("training an MTP layer", needs)  # Once before the weights are fetched.
+        rows = min(tokens, training.batch_size * corpus.longest) * (training.draft_steps + 1)
+        activations = rows * layer_bytes(base.config)
+        check_job_fits("training an MTP layer", [(base, role)], activations)  # Once before the weights are fetched.
         before = checkpoint.stored_config
         config = before.with_parts(mtp=before.mtp or MtpConfig(has_indexer=before.indexer is not None))
         drafter = Drafter(config)
-        check_fits("training an MTP layer", needs | {"the layer": model_bytes(drafter, Role.TRAINED)})
+        check_job_fits("training an MTP layer", [(base, role), (drafter, Role.TRAINED)], activations)
         with output.claimed(config, checkpoint.dtype):
             load_with_new_parts(base, role, checkpoint, training.seed)
             load_with_new_parts(drafter, lambda _: Role.TRAINED, checkpoint, training.seed)

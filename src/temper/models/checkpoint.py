@@ -41,7 +41,7 @@ class Checkpoint(ModelFiles):
         tensors = StoredTensors(files, fp8_block(self.raw_config))
         self._check(tensors)
         if self.adapter:
-            self.adapter.check_fits(tensors.shapes)
+            self.adapter.check_fits(stored_shapes(self._as_stored(tensors)))
         return tensors
 
     @cached_property

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor
 
 from temper.errors import InputError
@@ -22,6 +22,11 @@ class LoraConfig(Settings):
     alpha: float = Field(32, gt=0, le=1e6)
     targets: tuple[str, ...] | None = Field(None, min_length=1)
     """Ends of modules' names, such as "q_proj". By default, every linear map of the layers that can take an adapter."""
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _as_peft_spells_them(cls, targets: object) -> object:
+        return None if targets == "all-linear" else [targets] if isinstance(targets, str) else targets
 
     @property
     def scale(self) -> float:

@@ -103,6 +103,8 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
         if not prefix and name == "env":
             yield "the number of environments", len(value)
             value = dict(enumerate(value))
+        if not prefix and name == "lora":
+            yield "training with [lora]", value is not None
         if name == "reward":
             value = what_is_rewarded(value)
         # A user's own table is one value, or else a key added to it would go unseen.
