@@ -57,7 +57,7 @@ def explain(error: ValidationError, model: type[BaseModel] | None = None) -> str
     key = ".".join(map(str, fault["loc"]))
     match fault["type"]:
         case "extra_forbidden":
-            return f"unknown key {key}{_suggestion(key, list(dict.fromkeys(_keys(model))))}"
+            return f"unknown key {key}{_suggestion(key, list(dict.fromkeys(known_keys(model))))}"
         case "missing":
             return f"the key {key} is missing"
         case "value_error":
@@ -65,13 +65,13 @@ def explain(error: ValidationError, model: type[BaseModel] | None = None) -> str
     return f"{key}: {fault['msg'][0].lower()}{fault['msg'][1:]}, not {fault['input']!r:.80}"
 
 
-def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+def known_keys(annotation: Any, prefix: str = "") -> Iterator[str]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             yield prefix + name
-            yield from _keys(field.annotation, f"{prefix}{name}.")
+            yield from known_keys(field.annotation, f"{prefix}{name}.")
     for argument in get_args(annotation):
-        yield from _keys(argument, prefix)
+        yield from known_keys(argument, prefix)
 
 
 def _suggestion(key: str, known: list[str]) -> str:

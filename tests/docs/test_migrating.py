@@ -5,7 +5,7 @@ from pathlib import Path
 
 from temper.run.recipe import Recipe
 from temper.run.recipe_file import load_recipe
-from temper.settings import _keys
+from temper.settings import known_keys
 
 PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
 SETTINGS, METRICS = PAGE.split("## Metrics")
@@ -17,7 +17,7 @@ def first_column(text):
 
 def test_each_setting_is_a_key_of_a_recipe():
     assert len(first_column(SETTINGS)) > 50
-    assert first_column(SETTINGS) - set(_keys(Recipe)) == set()
+    assert first_column(SETTINGS) - set(known_keys(Recipe)) == set()
 
 
 def test_the_example_is_a_recipe(tmp_path):

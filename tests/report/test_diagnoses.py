@@ -6,7 +6,7 @@ import pytest
 
 from temper.report.diagnoses import Doctor
 from temper.run.recipe import Recipe
-from temper.settings import _keys
+from temper.settings import known_keys
 from tests.support.projects import numbered_rows
 from tests.support.reports import RECIPE, metrics_row
 
@@ -94,7 +94,7 @@ def test_a_fault_is_named_once_with_a_setting_that_exists(fault):
     [(_, found)], doctor = announced(rows, **recipe)
     assert found.title == title and advice in found.advice and "nan" not in str(found)
     assert [(one.is_current, one.bouts[-1][1]) for one in doctor.diagnoses] == [(True, 60)]
-    keys = set(_keys(Recipe))
+    keys = set(known_keys(Recipe))
     named = {name.split(" =")[0] for name in re.findall("`(.*?)`", found.advice)} - {"temper parity"}
     assert named and all(name in keys or f"env.{name}" in keys for name in named)
 
