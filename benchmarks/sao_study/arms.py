@@ -15,9 +15,11 @@ class Arm:
     label: str
     overrides: tuple[str, ...] = ()
     base: str | None = None
-    """The arm that it is compared with, and whose learning rate it takes. One without has a search of its own."""
+    """The arm that it is compared with, and whose learning rate it takes. One without has a search for it."""
     switch: Callable[[Loop], None] | None = None
     has_gap: bool = False
+    lr: float | None = None
+    """In place of the search's."""
 
 
 ARMS = {
@@ -35,4 +37,7 @@ ARMS = {
     "sao-lag32": Arm("SAO, lag 32", (LONG_LAG,), "sao"),
     "grpo-dis-lag32": Arm("GRPO with DIS, lag 32", (GRPO, DIS, LONG_LAG), "grpo-dis"),
     "grpo-clip-lag32": Arm("Clipped GRPO, lag 32", (GRPO, CLIP, LONG_LAG), "grpo-clip"),
+    "sao-fast": Arm("SAO, rate 0.001", (), "sao", lr=1e-3),
+    "sao-clip-fast": Arm("SAO, clipping, rate 0.001", (CLIP,), "sao-fast", lr=1e-3),
+    "sao-slow": Arm("SAO, rate 0.0002", (), "sao", lr=2e-4),
 }

@@ -12,6 +12,8 @@ PANELS = {
     "SAO's critic": ["sao", "sao-k1", "sao-unfrozen"],
     "GRPO's loss": ["grpo-icepop", "grpo-blind", "grpo-clip"],
     "A log-prob gap of 0.05": ["sao", "sao-gap", "grpo-clip", "grpo-clip-gap"],
+    "A higher learning rate": ["sao-fast", "sao-clip-fast"],
+    "A lower learning rate": ["sao", "sao-slow"],
 }
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7"
 WIDTH, HEIGHT, COLUMNS = 440, 290, 2

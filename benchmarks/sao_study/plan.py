@@ -42,7 +42,7 @@ class Plan:
 
     @property
     def searched(self) -> list[str]:
-        return list(dict.fromkeys(ARMS[arm].base or arm for arm in self.arms))
+        return list(dict.fromkeys(ARMS[arm].base or arm for arm in self.arms if not ARMS[arm].lr))
 
     def search(self, arm: str) -> list[Run]:
         return [
@@ -53,7 +53,7 @@ class Plan:
         """Once the search is done. The main arms come first, and then the others seed by seed."""
         best = {arm: max(self.search(arm), key=score).lr for arm in self.searched}
         runs = [
-            Run(arm, seed, best[ARMS[arm].base or arm], self.steps, self.out / arm / f"seed-{seed}")
+            Run(arm, seed, ARMS[arm].lr or best[ARMS[arm].base or arm], self.steps, self.out / arm / f"seed-{seed}")
             for seed in self.seeds
             for arm in self.arms
         ]

@@ -26,7 +26,7 @@ def tables(results: dict) -> list[str]:
 
 
 def _search(results: dict) -> str:
-    rates = next(iter(results["search"].values()))
+    rates = next(iter(results["search"].values()), ())
     rows = [
         [ARMS[arm].label, *(_marked(f"{one:.2f}", one == max(scores.values())) for one in scores.values())]
         for arm, scores in results["search"].items()
