@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _ALIGNMENT = 64
+_LARGE_BYTES = 1 << 16
 
 
 class Tape:
@@ -43,7 +44,7 @@ class Tape:
         size = math.prod(shape) * dtype.itemsize
         free = self._free[size]
         buffer = free.pop() if free else np.empty(size + _ALIGNMENT, np.uint8)
-        lease = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size]
+        lease = _aligned(buffer)
         weakref.finalize(lease, free.append, buffer)
         return torch.from_numpy(lease).view(dtype).view(*shape)
 
@@ -77,5 +78,14 @@ def launch(kernel: Callable[..., None], *arguments: object) -> None:
 
 
 def new_output(rows: int, width: int, dtype: torch.dtype) -> Tensor:
-    tape = _recording.tape
-    return torch.empty(rows, width, dtype=dtype) if tape is None else tape._allocate((rows, width), dtype)
+    if (tape := _recording.tape) is not None:
+        return tape._allocate((rows, width), dtype)
+    if (size := rows * width * dtype.itemsize) < _LARGE_BYTES:
+        return torch.empty(rows, width, dtype=dtype)
+    # torch asks glibc for aligned memory, which never fits the hole that a tensor of the same size has left.
+    memory = torch.from_numpy(_aligned(np.empty(size + _ALIGNMENT, np.uint8))).untyped_storage()
+    return torch.empty(0, dtype=dtype).set_(memory, 0, (rows, width))
+
+
+def _aligned(buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return buffer[-buffer.ctypes.data % _ALIGNMENT :][: len(buffer) - _ALIGNMENT]
