@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -13,6 +14,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Under nohup, or in a script's background, these start ignored, and the tests' processes would inherit that.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["TEMPER_DEVICE"] = "cpu"
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.

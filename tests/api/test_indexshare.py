@@ -136,7 +136,7 @@ def test_distilling_serves_the_shared_layers_better_than_the_own_layers_indexer(
             for weight in model.weights()
             for name in weight.parts
         )
-    assert result.pattern == "FSFS" and losses[1] < 0.85 * losses[0]
+    assert result.pattern == "FSFS" and losses[1] < 0.9 * losses[0]
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -42,8 +42,8 @@ def test_a_tokens_work_is_what_paper_gives(llama):
 def test_a_ranks_memory_is_what_paper_gives(llama):
     result = api.plan(llama, ["algorithm.name=grpo"], hardware="h100", layout={"trainers": 4}, steps=range(1))
     parts, outside = result.best.trainer_memory.parts, 2 * 64_000 + 64
-    assert parts["actor and its optimizer"] == 20 * (4 * LAYER + outside) // 4 and "critic" not in parts
-    assert parts["gathered weights"] == 14 * (2 * LAYER + outside)
+    assert parts["actor and its optimizer"] == 18 * (4 * LAYER + outside) // 4 and "critic" not in parts
+    assert parts["gathered weights"] == 12 * (2 * LAYER + outside)
 
 
 class Linear:

@@ -71,8 +71,6 @@ def _command(main, arguments, output):
     file = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     for descriptor, target in enumerate([os.open(os.devnull, os.O_RDONLY), file, file]):
         os.dup2(target, descriptor)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # A test run under nohup would pass on an ignored one.
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # As would one that a script put in the background.
     sys.argv = ["temper", *arguments]
     try:
         main()

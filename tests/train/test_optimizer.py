@@ -1,7 +1,8 @@
+import math
+
 import pytest
 import torch
 
-from temper.errors import JobError
 from temper.train.optimizer import Optimizer, OptimizerConfig, Trained
 
 
@@ -24,12 +25,11 @@ def test_adamw_with_clipping_is_torchs(kernel_path):
         assert not a.grad.any()
 
 
-def test_a_gradient_that_is_not_finite_spoils_no_weight():
+def test_a_gradient_that_is_not_finite_spoils_no_weight(caplog):
     weight = torch.ones(3)
     weight.grad = torch.tensor([1, torch.nan, 1])
-    with pytest.raises(JobError, match="critic's gradient"):
-        Optimizer("critic", {"w": Trained(weight, 1)}, OptimizerConfig()).step(1)
-    assert weight.tolist() == [1, 1, 1]
+    assert math.isnan(Optimizer("critic", {"w": Trained(weight, 1)}, OptimizerConfig()).step(1))
+    assert weight.tolist() == [1, 1, 1] and not weight.grad.any() and "critic's gradient" in caplog.text
 
 
 @pytest.mark.parametrize(
