@@ -37,6 +37,8 @@ struct Left {
     static Left row_major(const Operand* data, long stride) { return {data, stride, 2, kStrip * stride}; }
     static Left packed(const Operand* data, long k) { return {data, 2, kPair, strip_size(k)}; }
 
+    bool is_row_major() const { return strip_stride == kStrip * row_stride; }
+
     Left from(long row, long pair = 0) const {
         long offset = row / kStrip * strip_stride + row % kStrip * row_stride + pair * pair_stride;
         return {data + offset, row_stride, pair_stride, strip_stride};
@@ -54,6 +56,13 @@ struct Prefetch {
     const char* next = nullptr;
     long step = 0;
 };
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// As a constant it would take the last of 16 registers, and the spills a sixth of the speed. So it stays in memory.
+constinit inline Bits high_halves = {~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu};
+#else
+constexpr uint32_t high_halves = 0xffff0000;
+#endif
 
 template <long Rows, long Strips>
 TEMPER_INLINE void accumulate_pair(Vec (&sums)[Rows][Strips * kStripVectors], const Operand* a, long row_stride,
@@ -77,7 +86,7 @@ TEMPER_INLINE void accumulate_pair(Vec (&sums)[Rows][Strips * kStripVectors], co
     for (int odd = 0; odd < 2; ++odd) {
         Vec right[kVectors];
 #pragma GCC unroll 16
-        for (long v = 0; v < kVectors; ++v) right[v] = (Vec)(odd ? pairs(v) & 0xffff0000 : pairs(v) << 16);
+        for (long v = 0; v < kVectors; ++v) right[v] = (Vec)(odd ? pairs(v) & high_halves : pairs(v) << 16);
 #pragma GCC unroll 6
         for (long r = 0; r < Rows; ++r) {
             Vec left = splat(a[r * row_stride + odd]);
@@ -135,7 +144,7 @@ void tile_row(long rows, const Left& a, const Right& b, float* c, long stride, b
 // c[rows][16 * b.count] = (c if add) + a b
 inline void multiply(const Left& a, long rows, const Right& b, float* c, long stride, bool add, Prefetch prefetch = {}) {
     for (long row = 0; row < rows;) {
-        long left = min(rows - row, kStrip - row % kStrip);  // A tile stays inside one strip of a packed `a`.
+        long left = a.is_row_major() ? rows - row : min(rows - row, kStrip - row % kStrip);  // No tile spans two strips.
         long height = ceil_div(left, ceil_div(left, kTileRows));
         tile_row(height, a.from(row), b, c + row * stride, stride, add, prefetch);
         row += height;
