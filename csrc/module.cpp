@@ -9,6 +9,9 @@
 #if defined(__GLIBC__)
 #include <malloc.h>
 #endif
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 
 #include "ops.h"
 #include "pool.h"
@@ -69,6 +72,15 @@ void keep_freed_memory() {
 #endif
 }
 
+// Starts at the huge page in which the array does, so that arrays which lie end to end in the heap leave no gap.
+void prefer_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
+#if defined(__linux__)
+    constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1: also those pages that malloc has touched.
+    const uintptr_t start = address & -uintptr_t(2 << 20);
+    for (int advice : {MADV_HUGEPAGE, kCollapse}) madvise(reinterpret_cast<void*>(start), address + bytes - start, advice);
+#endif
+}
+
 template <class T>
 using FromPython = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
 
@@ -97,6 +109,7 @@ NB_MODULE(_native, module) {
     module.def("claim_core", claim_core);
     module.def("release_core", release_core);
     module.def("keep_freed_memory", keep_freed_memory);
+    module.def("prefer_huge_pages", prefer_huge_pages);
     bind(module, "pack", &Ops::pack);
     bind(module, "unpack_rows", &Ops::unpack_rows);
     bind(module, "linear", &Ops::linear);

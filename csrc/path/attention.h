@@ -169,10 +169,6 @@ inline void attention(const bf16* qkv, long heads, long kv_heads, long head_dim,
             for (long p = 0; p < ceil_div(keys, kStrip); ++p) {
                 const long page = pages[piece.span->first_page + start / kStrip + p];
                 key_strips[p] = cache + shape.keys_at(page, kv_head);
-                // Decoding waits on memory, which delivers a page in order faster than the tiles would ask for it.
-                for (long at = 0; piece.tokens == 1 && at < kStrip * (head_dim + padded); at += 32) {
-                    __builtin_prefetch(key_strips[p] + at, 0, 2);
-                }
                 const bf16* values = cache + shape.values_at(page, kv_head);
                 for (long s = 0; s < value_strips; ++s) value_runs[p * value_strips + s] = values + s * strip_size(kStrip);
             }

@@ -9,7 +9,8 @@ constexpr long kPanel = 4;         // Strips that one pass over the rows covers.
 constexpr long kRowBlock = 192;    // Rows that reuse a panel while it is in the L2 cache.
 constexpr long kPairBlock = 1024;  // Keeps a panel at 256 KB. Sums rest in memory between blocks, unrounded.
 constexpr long kPackRows = 64;
-// A few rows are bound by memory, which delivers one unbroken stream twice as fast as a panel's four.
+// A few rows are bound by memory, which delivers one unbroken stream faster than a panel's four. But one row has too few
+// sums in a single strip to hide the multiplier's latency.
 constexpr long kStreamRows = kTileRows;
 constexpr long kStreamAhead = 8192;
 
@@ -20,7 +21,7 @@ void product_part(Left a, long row, long rows, const bf16* packed, long n, long 
     const long begin = 2 * (units * split / splits), end = min(strips, 2 * (units * (split + 1) / splits));
     const long passes = ceil_div(rows, kTileRows) * (kPanel / widest_tile(min(rows, kTileRows)));
     alignas(64) float sums[kRowBlock][kPanel * kStrip];
-    const bool streams = rows <= kStreamRows;
+    const bool streams = rows > 1 && rows <= kStreamRows;
     for (long strip = begin, width = streams ? 1 : kPanel; strip < end; strip += width) {
         const long count = min(width, end - strip), ahead = min(kPanel, end - strip - count);
         const bf16* panel = packed + strip * strip_size(k);

@@ -84,14 +84,12 @@ TEMPER_INLINE void accumulate_pair(Vec (&sums)[Rows][Strips * kStripVectors], co
 #else
 #pragma GCC unroll 2
     for (int odd = 0; odd < 2; ++odd) {
-        Vec right[kVectors];
-#pragma GCC unroll 16
-        for (long v = 0; v < kVectors; ++v) right[v] = (Vec)(odd ? pairs(v) & high_halves : pairs(v) << 16);
-#pragma GCC unroll 6
-        for (long r = 0; r < Rows; ++r) {
-            Vec left = splat(a[r * row_stride + odd]);
-#pragma GCC unroll 16
-            for (long v = 0; v < kVectors; ++v) sums[r][v] = fma(left, right[v], sums[r][v]);
+        // The tile's shorter side stays in registers, and the longer passes through one.
+#pragma GCC unroll 24
+        for (long i = 0; i < Rows * kVectors; ++i) {
+            const long r = Rows < kVectors ? i % Rows : i / kVectors, v = Rows < kVectors ? i / Rows : i % kVectors;
+            const Vec right = (Vec)(odd ? pairs(v) & high_halves : pairs(v) << 16);
+            sums[r][v] = fma(splat(a[r * row_stride + odd]), right, sums[r][v]);
         }
         asm volatile("" ::: "memory");  // Reloading the pairs is cheaper than spilling a sum to keep them.
     }

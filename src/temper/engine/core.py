@@ -44,6 +44,8 @@ class Engine(Stepper):
         super().__init__(model, config, min(context, pages * PAGE_TOKENS))
         self.scheduler = Scheduler(pages, config.max_sequences, config.step_tokens, lookahead=drafter is not None)
         self._caches = new_caches(model.layers, pages, model.device, routes=config.routing_replay)
+        for cache in self._caches:
+            kernels.in_huge_pages(cache.entries)
         self._forward = RecordedDecoder(model, self._caches) if recorded else partial(model, caches=self._caches)
         self._speculator = None if drafter is None else Speculator(model, drafter, pages, config.draft_vocab)
 

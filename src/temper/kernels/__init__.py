@@ -6,7 +6,7 @@ tensor's own, for the ops that have no gradient.
 
 from temper.kernels.backend import Recording, backend_for, on
 from temper.kernels.banks import Bank, Experts, LatentUp
-from temper.kernels.cpu.runtime import active_path, core, paths, set_threads, threads, use_path
+from temper.kernels.cpu.runtime import active_path, core, in_huge_pages, paths, set_threads, threads, use_path
 from temper.kernels.devices import (
     CPU,
     DeviceName,
@@ -60,6 +60,7 @@ __all__ = [
     "gpu_obstacle",
     "grouped_linear",
     "head_loss",
+    "in_huge_pages",
     "index_loss",
     "kernels_name",
     "layer_norm",

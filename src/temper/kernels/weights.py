@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from temper.kernels.backend import Backend, backend_for
+from temper.kernels.cpu.runtime import in_huge_pages
 
 
 class Role(Enum):
@@ -130,7 +131,7 @@ class Matrix(Weight):
         self.packed_shape = self.shape[0], columns
 
     def _make_forms(self, device: torch.device) -> None:
-        self.rounded = self.ops.new_packed(*self.packed_shape, device=device)
+        self.rounded = in_huge_pages(self.ops.new_packed(*self.packed_shape, device=device))
         if self._has_copy:
             self.transposed = self.ops.new_packed(*reversed(self.packed_shape), device=device)
 

@@ -1,4 +1,4 @@
-"""Which instruction set the CPU kernels use, and how many cores."""
+"""Which instruction set the CPU kernels use, how many cores, and which size of page."""
 
 import os
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from temper.kernels.cpu.extension import IS_BUILT, native
 from temper.machine import usable_cores
 
 MAX_THREADS = 1024
+_WORTH_HUGE_PAGES = 1 << 18
 
 
 def paths() -> list[str]:
@@ -53,6 +54,13 @@ def core() -> Iterator[None]:
         yield
     finally:
         native.release_core()
+
+
+def in_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """For what every decoding step reads whole, where small pages would cost a tenth of the time."""
+    if IS_BUILT and tensor.is_cpu and tensor.nbytes >= _WORTH_HUGE_PAGES:
+        native.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def _configure() -> None:
