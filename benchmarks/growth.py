@@ -73,6 +73,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repetitions", type=int, default=5, help="of the first token")
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each start would compile Temper again.
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         started = first_token(folder, options.repetitions)

@@ -109,7 +109,9 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repetitions", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--sequences", type=int, default=2, help="in a long batch")
-    parser.add_argument("--precisions", nargs="+", choices=["autocast", "fp32"], default=["autocast", "fp32"])
+    # Emulated, bf16 is many times slower than fp32.
+    worthwhile = ["autocast", "fp32"] if processes.multiplies_bf16() else ["fp32"]
+    parser.add_argument("--precisions", nargs="+", choices=["autocast", "fp32"], default=worthwhile)
     options = parser.parse_args()
     model, count = options.model, options.repetitions + 1
     cases = {

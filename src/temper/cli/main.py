@@ -1,5 +1,6 @@
 """The `temper` command, and its exit statuses."""
 
+import gc
 import logging
 import os
 import signal
@@ -60,6 +61,7 @@ class _ToStandardError(logging.Handler):
 
 
 def main() -> None:
+    gc.set_threshold(*gc.get_threshold()[:2], 200)  # Full collections in the midst of imports cost half a second.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
