@@ -14,7 +14,7 @@ from temper.run.recipe_file import load_recipe, load_stages
         ("algorithm.eps_hihg=2", "algorithm.eps_hihg; did you mean algorithm.eps_high"),
         ("algorithm.scale_by_std=true", "algorithm.scale_by_std is not a key of sao"),
         ('algorithm={name="reward.py:score", scale=2}', "go in algorithm.options"),
-        ('algorithm={name="grpo", eps_high=0.28}', '`eps_high` would do nothing, since the loss is "icepop"'),
+        ('algorithm={name="grpo", eps_high=0.28}', '`eps_high` would do nothing, since the loss is "clip"'),
         ("rollout.temprature=1", "did you mean rollout.temperature"),
         ("env.rewrd=exact", "did you mean env.reward"),
         ("algorithm.name=dpo", "name must be sao, grpo, .*, not 'dpo'"),

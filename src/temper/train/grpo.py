@@ -13,7 +13,7 @@ from temper.train.experience import Experience
 
 class GrpoConfig(RlConfig):
     name: Literal["grpo"] = "grpo"
-    loss: Loss = "icepop"
+    loss: Loss = "clip"
     group_size: int = Field(4, ge=2, le=4096)
     scale_by_std: bool | None = None
 
