@@ -54,8 +54,8 @@ def mtp_train(
 
     held_out = sample_of(checkpoint, eval_data, tokens, training.sequences) if eval_data else []
     with corpus_for(checkpoint, data, tokens, training.seed) as corpus:
-        rows = min(tokens, training.batch_size * corpus.longest) * (training.draft_steps + 1)
-        activations = rows * layer_bytes(base.config)
+        positions = min(tokens, training.batch_size * corpus.longest) * (training.draft_steps + 1)
+        activations = positions * layer_bytes(base.config)
         check_job_fits("training an MTP layer", [(base, role)], activations)  # Once before the weights are fetched.
         before = checkpoint.stored_config
         config = before.with_parts(mtp=before.mtp or MtpConfig(has_indexer=before.indexer is not None))

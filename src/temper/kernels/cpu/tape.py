@@ -84,7 +84,7 @@ def new_output(rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(rows, width, dtype=dtype)
     # torch asks glibc for aligned memory, which never fits the hole that a tensor of the same size has left.
     memory = torch.from_numpy(_aligned(np.empty(size + _ALIGNMENT, np.uint8))).untyped_storage()
-    return torch.empty(0, dtype=dtype).set_(memory, 0, (rows, width))
+    return torch.empty(0, dtype=dtype).set_(memory, 0, (rows, width), (width, 1))
 
 
 def _aligned(buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
