@@ -6,7 +6,6 @@ import runpy
 import time
 from pathlib import Path
 
-import processes
 import target
 import torch
 from datasets import Dataset
@@ -56,8 +55,8 @@ def make_config(args: argparse.Namespace) -> GRPOConfig:
         max_completion_length=16,
         temperature=1.0,
         use_cpu=True,
-        model_init_kwargs={"dtype": torch.float32},
-        bf16=processes.multiplies_bf16(),
+        model_init_kwargs={"dtype": torch.bfloat16 if args.precision == "bf16" else torch.float32},
+        bf16=args.precision == "autocast",
         optim="adamw_torch_fused",
         beta=0.0,  # no reference model
         activation_checkpointing=False,
@@ -78,6 +77,7 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, required=True)
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--group", type=int, required=True, help="rollouts of each prompt")
+    parser.add_argument("--precision", choices=["bf16", "autocast", "fp32"], required=True)
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     rows = [json.loads(line) for line in (args.task / "train.jsonl").read_text().splitlines()]
