@@ -17,14 +17,16 @@ from torch import Tensor
 _ALIGNMENT = 64
 _LARGE_BYTES = 1 << 16
 
+FreeBuffers = defaultdict[int, list[NDArray[np.uint8]]]
+
 
 class Tape:
     """Records `function(*inputs)`. It may only call kernels and take views: what torch computes is not recorded."""
 
-    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
+    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], free: FreeBuffers) -> None:
         self._inputs = [tensor.clone() for tensor in inputs]
         self._calls: list[tuple[Callable[..., None], tuple[object, ...]]] = []
-        self._free: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # Also keeps the calls' memory alive.
+        self._free = free  # Also keeps the calls' memory alive.
         _recording.tape = self
         try:
             self.output = function(*self._inputs)
@@ -32,7 +34,7 @@ class Tape:
             _recording.tape = None
 
     def play(self, inputs: Sequence[Tensor]) -> Tensor:
-        """The result is valid until the next call."""
+        """The result is valid until any tape of the same recorder is played."""
         for recorded, tensor in zip(self._inputs, inputs, strict=True):
             recorded.copy_(tensor)
         for kernel, arguments in self._calls:
@@ -42,26 +44,27 @@ class Tape:
     def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory goes back to the tape when its tensor dies, so every layer reuses the same few buffers."""
         size = math.prod(shape) * dtype.itemsize
-        free = self._free[size]
-        buffer = free.pop() if free else np.empty(size + _ALIGNMENT, np.uint8)
-        lease = _aligned(buffer)
+        room = 1 << (size - 1).bit_length()  # So that tapes for other numbers of rows can use it too.
+        free = self._free[room]
+        buffer = free.pop() if free else np.empty(room + _ALIGNMENT, np.uint8)
+        lease = _aligned(buffer)[:size]
         weakref.finalize(lease, free.append, buffer)
         return torch.from_numpy(lease).view(dtype).view(*shape)
 
 
 class Recorder:
-    most_rows = 32
+    most_rows = 128
     """Beyond this the kernels take so long that Python does not show."""
     least_room = 1
 
     def __init__(self, device: torch.device) -> None:
-        pass
+        self._free: FreeBuffers = defaultdict(list)
 
     def padded(self, rows: int) -> int:
         return rows
 
     def record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tape:
-        return Tape(function, inputs)
+        return Tape(function, inputs, self._free)
 
 
 class _Recording(threading.local):
