@@ -1,30 +1,27 @@
 """Rollout speed: Temper's engine against vLLM's CPU build and transformers, in output tokens per second.
 
-Every sequence has 128 tokens out, sampled at temperature 1 with log-probs; prefill is timed, loading is not. Beside
-them stands what the model's matmuls alone allow. Ends with one line of JSON whose `ratio` is the lowest Temper / vLLM
-over the cases with short prompts.
+Every sequence has 128 tokens out, sampled at temperature 1 with log-probs; prefill is timed, loading is not. The sides
+take turns at each batch. Beside them stands what the model's matmuls alone allow. Ends with one line of JSON whose
+`ratio` is the lowest Temper / vLLM over the cases with short prompts.
 """
 
 import argparse
 import json
-import multiprocessing
 import random
 import sys
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from collections import defaultdict
+from contextlib import AbstractContextManager, ExitStack
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from peers import environments, processes, vllm_settings
+from peers import environments, processes, turns, vllm_settings
 from transformers import AutoConfig
 
 PEERS = Path(__file__).resolve().parent / "peers"
 NEW_TOKENS = 128
 SHORT_PROMPT = 64
-
-Batch = list[list[int]]
 
 
 class Case(NamedTuple):
@@ -36,74 +33,62 @@ class Case(NamedTuple):
         return cls(*map(int, text.split("x")))
 
 
-def make_batches(model: str, cases: list[Case], repetitions: int) -> list[Batch]:
-    """For each case, a warm-up and then the repetitions. Every prompt is new, so no prefix cache can help."""
-    rng, vocabulary = random.Random(0), range(AutoConfig.from_pretrained(model).vocab_size)
-    runs = [case for case in cases for _ in range(1 + repetitions)]
-    return [[rng.choices(vocabulary, k=case.prompt_tokens) for _ in range(case.sequences)] for case in runs]
-
-
-def time_temper_batch(model: str, batch: Batch, path: str | None) -> tuple[float, float]:
-    """Also the rate that the matmuls alone allow, measured right after it."""
-    from workloads.matmuls import rollout_seconds
-
-    from temper import api, kernels  # in the child only, so that its threads end before a peer starts
-
-    kernels.use_path(path or kernels.active_path())
-    with tempfile.TemporaryDirectory() as scratch:
-        prompts, outputs = Path(scratch, "prompts.jsonl"), Path(scratch, "outputs.jsonl")
-        prompts.write_text("".join(json.dumps({"prompt_ids": ids}) + "\n" for ids in batch))
-        sampling = {"max_new_tokens": NEW_TOKENS, "temperature": 1.0, "top_p": 1.0, "seed": 0, "ignore_eos": True}
-        summary = api.generate(model, prompts, outputs, concurrency=len(batch), device="cpu", **sampling)
-    assert summary.output_tokens == len(batch) * NEW_TOKENS
-    least = rollout_seconds(model, len(batch), len(batch[0]), NEW_TOKENS)
-    return summary.output_tokens / summary.seconds, summary.output_tokens / least
-
-
-def time_temper(model: str, batches: list[Batch], path: str | None = None) -> tuple[list[float], list[float]]:
-    print(f"Temper{f' on {path}' if path else ''}: starting", file=sys.stderr)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        rates, limits = zip(
-            *(child.submit(time_temper_batch, model, batch, path).result() for batch in batches), strict=True
+def make_sides(args: argparse.Namespace) -> dict[str, AbstractContextManager[turns.Work]]:
+    job, sides = {"model": args.model, "new_tokens": NEW_TOKENS}, {}
+    for path in (None, *args.also):
+        name, variables = (f"temper/{path}", {"TEMPER_KERNELS": path}) if path else ("temper", {})
+        command = [sys.executable, PEERS / "temper_rollout.py"]
+        sides[name] = turns.side(name, command, processes.OWN_SIDE | variables, **job)
+    most_sequences, longest_prompt = map(max, zip(*args.cases, strict=True))
+    for name in args.vllm:
+        setting = vllm_settings.SETTINGS[name]
+        setting.environment.prepare()
+        sides[f"vllm/{name}"] = turns.side(
+            f"vllm/{name}",
+            [setting.environment.python, PEERS / "vllm_rollout.py"],
+            setting.variables(),
+            most_sequences=most_sequences,
+            longest_prompt=longest_prompt,
+            dtype=setting.dtype,
+            eager=setting.eager,
+            **job,
         )
-    return list(rates), list(limits)
+    if not args.no_transformers:
+        command = [sys.executable, PEERS / "transformers_rollout.py"]
+        dtype = "bfloat16" if processes.multiplies_bf16() else "float32"
+        sides["transformers"] = turns.side("transformers", command, processes.allocator_variables(), dtype=dtype, **job)
+    return sides
 
 
-def time_vllm(name: str, job: dict[str, object]) -> list[float]:
-    setting = vllm_settings.SETTINGS[name]
-    setting.environment.prepare()
-    command = [setting.environment.python, PEERS / "vllm_rollout.py"]
-    job = job | {"eager": setting.eager, "dtype": setting.dtype}
-    return processes.run_job(f"vLLM, {name}", command, job, setting.variables())
+def time_case(case: Case, sides: dict[str, turns.Work], args: argparse.Namespace) -> dict[str, list[float]]:
+    """Each side's rates, after a batch to warm up. Every prompt is new, so no prefix cache can help."""
+    rng, vocabulary = random.Random(str(case)), range(AutoConfig.from_pretrained(args.model).vocab_size)
+    rates = defaultdict(list)
+    for _ in range(1 + args.repetitions):
+        batch = [rng.choices(vocabulary, k=case.prompt_tokens) for _ in range(case.sequences)]
+        for name, take_turn in sides.items():
+            answer = take_turn(batch)
+            rates[name].append(answer["rate"])
+            if "limit" in answer:
+                rates[name.replace("temper", "matmuls")].append(answer["limit"])
+        print(case, *(f"{name} {own[-1]:.1f}" for name, own in rates.items()), sep="; ", file=sys.stderr)
+    return {name: own[1:] for name, own in rates.items()}
 
 
-def time_transformers(job: dict[str, object]) -> list[float]:
-    command = [sys.executable, PEERS / "transformers_rollout.py"]
-    dtype = "bfloat16" if processes.multiplies_bf16() else "float32"
-    return processes.run_job("transformers", command, job | {"dtype": dtype}, processes.allocator_variables())
+def summarize(case: Case, rates: dict[str, list[float]]) -> dict[str, Any]:
+    """Ratios are taken within each round of turns. vLLM counts with the setting that leaves Temper the least."""
 
+    def over(side: str) -> float:
+        return median(own / other for own, other in zip(rates["temper"], rates[side], strict=True))
 
-def by_case(rates: list[float], cases: list[Case]) -> dict[Case, list[float]]:
-    """Sorts one side's rates, in the order of `make_batches`, into cases and drops each case's warm-up."""
-    each = len(rates) // len(cases)
-    own = {case: rates[index * each + 1 : (index + 1) * each] for index, case in enumerate(cases)}
-    print(", ".join(f"{median(r):.1f} tokens/s at {n}x{length}" for (n, length), r in own.items()), file=sys.stderr)
-    return own
-
-
-def summarize(case: Case, repetitions: dict[str, list[float]]) -> dict[str, Any]:
-    """One case, in which vLLM is represented by whichever of its settings was fastest."""
-    medians = {side: median(rates) for side, rates in repetitions.items()}
-    best_vllm = max((side for side in medians if side.startswith("vllm/")), key=medians.__getitem__)
-    rates = {side: rate for side, rate in medians.items() if not side.startswith("vllm/")} | {
-        "vllm": medians[best_vllm]
-    }
+    best_vllm = min((side for side in rates if side.startswith("vllm/")), key=over)
     return case._asdict() | {
-        "tokens_per_s": {side: round(rate, 1) for side, rate in rates.items()},
+        "tokens_per_s": {side: round(median(own), 1) for side, own in rates.items()}
+        | {"vllm": round(median(rates[best_vllm]), 1)},
         "best_vllm": best_vllm,
-        "repetitions": {side: [round(rate, 1) for rate in each] for side, each in repetitions.items()},
-        "share_of_limit": rates["temper"] / rates["matmuls"],
-        "ratio": rates["temper"] / rates["vllm"],
+        "repetitions": {side: [round(rate, 1) for rate in own] for side, own in rates.items()},
+        "share_of_limit": over("matmuls"),
+        "ratio": over(best_vllm),
     }
 
 
@@ -124,15 +109,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    batches, sides = make_batches(args.model, args.cases, args.repetitions), {}
-    job = {"model": args.model, "batches": batches, "new_tokens": NEW_TOKENS}
-    for path in (None, *args.also):
-        for name, rates in zip(("temper", "matmuls"), time_temper(args.model, batches, path), strict=True):
-            sides[f"{name}/{path}" if path else name] = by_case(rates, args.cases)
-    sides |= {f"vllm/{name}": by_case(time_vllm(name, job), args.cases) for name in args.vllm}
-    if not args.no_transformers:
-        sides["transformers"] = by_case(time_transformers(job), args.cases)
-    cases = [summarize(case, {side: rates[case] for side, rates in sides.items()}) for case in args.cases]
+    with ExitStack() as stack:
+        sides = {name: stack.enter_context(side) for name, side in make_sides(args).items()}
+        cases = [summarize(case, time_case(case, sides, args)) for case in args.cases]
     result = {
         "machine": processes.describe_machine(),
         "model": args.model,

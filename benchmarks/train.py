@@ -1,7 +1,7 @@
 """A policy step, from forward pass to updated weights: Temper against transformers, in time and in peak memory.
 
 The peer has fp32 masters, micro-batches sorted by length, `logits_to_keep` and fused AdamW, and counts with the faster
-of bf16 autocast and fp32. Each side and case has a process of its own. Ends with one line of JSON whose `ratio` is the
+of bf16 autocast and fp32. The sides take turns at each batch. Ends with one line of JSON whose `ratio` is the
 peer's time over Temper's, on batches from the demo.
 """
 
@@ -9,16 +9,15 @@ import argparse
 import json
 import multiprocessing
 import random
-import resource
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from peers import processes
+from peers import processes, turns
 
 HERE = Path(__file__).resolve().parent
 BATCH, LONG, MICRO_BATCH = 32, 2048, 2048
@@ -49,57 +48,31 @@ def long_batches(model, count, sequences):
     ]
 
 
-def time_temper(name, batches):
-    from workloads.matmuls import training_seconds
-
-    from temper import kernels
-    from temper.api.loading import load_model, open_model
-    from temper.episode import Segment
-    from temper.train.actor import Actor
-    from temper.train.config import TrainerConfig
-    from temper.train.optimizer import Optimizer, OptimizerConfig
-
-    model = load_model(open_model(name), kernels.Role.TRAINED, kernels.CPU)
-    actor, seconds = Actor(model, TrainerConfig(micro_batch_tokens=MICRO_BATCH), 1.0), []
-    optimizer = Optimizer("actor", actor.holding.trained(1e-6), OptimizerConfig())
-    for rows in batches:
-        masks = [[False] * (len(row["tokens"]) - row["actions"]) + [True] * row["actions"] for row in rows]
-        with kernels.core():
-            start = time.perf_counter()
-            batch = actor.pack([Segment(row["tokens"], mask) for row, mask in zip(rows, masks, strict=True)])
-            actor.score(batch, lambda logprobs, _: -logprobs)
-            optimizer.step(1.0)
-            actor.holding.refresh()
-            seconds.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {
-        "seconds": seconds,
-        "peak_bytes": peak,
-        "matmuls_s": training_seconds(model, batch.computed_tokens, batch.actions),
-    }
-
-
 def in_a_process(function, *arguments):
     """So that its threads and its memory are gone before the next side starts."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         return child.submit(function, *arguments).result()
 
 
-def time_transformers(model, batches, *, autocast):
-    job = {"model": model, "batches": batches, "autocast": autocast, "micro_batch_tokens": MICRO_BATCH}
-    command = [sys.executable, HERE / "peers/transformers_train.py"]
-    return processes.run_job(f"transformers, autocast {autocast}", command, job, processes.allocator_variables())
-
-
 def compare(model, batches, precisions):
-    sides = {"temper": in_a_process(time_temper, model, batches)}
-    sides |= {name: time_transformers(model, batches, autocast=name == "autocast") for name in precisions}
+    job, peers = {"model": model, "micro_batch_tokens": MICRO_BATCH}, HERE / "peers"
+    sides = {"temper": turns.side("temper", [sys.executable, peers / "temper_train.py"], processes.OWN_SIDE, **job)}
+    for name in precisions:
+        command, variables = [sys.executable, peers / "transformers_train.py"], processes.allocator_variables()
+        sides[name] = turns.side(f"transformers/{name}", command, variables, autocast=name == "autocast", **job)
+    with ExitStack() as stack:
+        loaded = {name: stack.enter_context(side) for name, side in sides.items()}
+        rounds = [{name: take_turn(rows) for name, take_turn in loaded.items()} for rows in batches][1:]
     result = {
-        name: {"step_s": round(median(side["seconds"][1:]), 2), "peak_gb": round(side["peak_bytes"] / 1e9, 2)}
-        for name, side in sides.items()
+        name: {
+            "step_s": round(median(each[name]["seconds"] for each in rounds), 2),
+            "peak_gb": round(rounds[-1][name]["peak_bytes"] / 1e9, 2),
+        }
+        for name in sides
     }
-    own, best = result["temper"]["step_s"], min(result[name]["step_s"] for name in precisions)
-    result |= {"share_of_limit": round(sides["temper"]["matmuls_s"] / own, 2), "ratio": round(best / own, 2)}
+    share = median(each["temper"]["matmuls_s"] / each["temper"]["seconds"] for each in rounds)
+    ratio = min(median(each[name]["seconds"] / each["temper"]["seconds"] for each in rounds) for name in precisions)
+    result |= {"share_of_limit": round(share, 2), "ratio": round(ratio, 2)}
     print(result, file=sys.stderr)
     return result
 

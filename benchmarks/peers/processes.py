@@ -1,6 +1,5 @@
 """Runs one side of a benchmark in a process of its own, on every core that this process may use."""
 
-import json
 import os
 import platform
 import subprocess
@@ -17,33 +16,28 @@ Command = Sequence[str | Path]
 LOG_TAIL_LINES = 40
 GRACE_SECONDS = 30
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+OWN_SIDE = {"PYTHONPATH": str(Path(__file__).resolve().parent.parent)}  # for `workloads`
 TCMALLOC = find_library("tcmalloc_minimal")
 
 
 @contextmanager
-def running(label: str, command: Command, variables: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+def running(
+    label: str, command: Command, variables: dict[str, str], **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
     """Stops the process on leaving. If it failed by itself, the benchmark ends with the tail of its output."""
     print(f"{label}: starting", file=sys.stderr)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(command, env=os.environ | NO_TELEMETRY | variables, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command, env=os.environ | NO_TELEMETRY | variables, stdout=log, stderr=log, **options
+        )
         try:
             yield process
-            status = process.poll()
         finally:
+            status = process.poll()
             stop(process)
-        if status:
-            log.seek(0)
-            sys.exit("".join(log.readlines()[-LOG_TAIL_LINES:]) + f"{label} failed with status {status}.")
-
-
-def run_job(label: str, command: Command, job: dict[str, object], variables: dict[str, str]) -> Any:
-    """For a script that takes the names of two JSON files: its job, and its result."""
-    with tempfile.TemporaryDirectory() as scratch:
-        job_file, result_file = Path(scratch, "job.json"), Path(scratch, "result.json")
-        job_file.write_text(json.dumps(job))
-        with running(label, [*command, job_file, result_file], variables) as process:
-            process.wait()
-        return json.loads(result_file.read_text())
+            if status:
+                log.seek(0)
+                sys.exit("".join(log.readlines()[-LOG_TAIL_LINES:]) + f"{label} failed with status {status}.")
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:

@@ -1,16 +1,15 @@
-"""transformers' side of the rollout benchmark. Usage: transformers_rollout.py JOB.json RESULT.json"""
+"""transformers' side of the rollout benchmark."""
 
-import json
-import sys
 import time
-from pathlib import Path
+from functools import partial
 
 import torch
+from serving_turns import serve
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 
 @torch.inference_mode()
-def time_batch(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> float:
+def time_batch(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> dict[str, float]:
     """Output tokens per second, with each sampled token's log-prob worked out inside the timing."""
     start = time.perf_counter()
     input_ids = torch.tensor(prompts)
@@ -19,19 +18,17 @@ def time_batch(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int
     logprobs = [scores.log_softmax(-1).gather(-1, sampled[:, step]) for step, scores in enumerate(output.scores)]
     seconds = time.perf_counter() - start
     assert len(logprobs) == new_tokens
-    return len(prompts) * new_tokens / seconds
+    return {"rate": len(prompts) * new_tokens / seconds}
 
 
-def main() -> None:
-    job = json.loads(Path(sys.argv[1]).read_text())
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["dtype"])
+def load(model, new_tokens, dtype):
+    model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     # Replacing the model's own settings drops its end-of-sequence token and any top-k or top-p.
     model.generation_config = GenerationConfig(
         do_sample=True, temperature=1.0, top_k=0, output_scores=True, return_dict_in_generate=True
     )
-    rates = [time_batch(model, prompts, job["new_tokens"]) for prompts in job["batches"]]
-    Path(sys.argv[2]).write_text(json.dumps(rates))
+    return partial(time_batch, model, new_tokens=new_tokens)
 
 
 if __name__ == "__main__":
-    main()
+    serve(load)

@@ -1,12 +1,10 @@
-"""transformers' side of the training benchmark. Usage: transformers_train.py JOB.json RESULT.json"""
+"""transformers' side of the training benchmark."""
 
-import json
 import resource
-import sys
 import time
-from pathlib import Path
 
 import torch
+from serving_turns import serve
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
@@ -21,15 +19,15 @@ def micro_batches(rows, budget):
     return batches
 
 
-def step(model, optimizer, rows, job):
+def step(model, optimizer, rows, autocast, micro_batch_tokens):
     actions = sum(row["actions"] for row in rows)
-    for batch in micro_batches(rows, job["micro_batch_tokens"]):
+    for batch in micro_batches(rows, micro_batch_tokens):
         # Padded on the right, causal attention needs no mask, and takes its fastest kernel.
         ids = pad_sequence([torch.tensor(row["tokens"]) for row in batch], batch_first=True)
         ends = torch.tensor([[len(row["tokens"])] for row in batch])
         starts = ends - torch.tensor([[row["actions"]] for row in batch])
         first = int(starts.min())
-        with torch.autocast("cpu", torch.bfloat16, enabled=job["autocast"]):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             logits = model(ids[:, :-1], logits_to_keep=ids.shape[1] - first, use_cache=False).logits
         places = torch.arange(first, ids.shape[1])
         targets = ids[:, first:].masked_fill((places < starts) | (places >= ends), -100)
@@ -42,17 +40,18 @@ def step(model, optimizer, rows, job):
     optimizer.zero_grad()
 
 
-def main():
-    job = json.loads(Path(sys.argv[1]).read_text())
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
-    optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-6, fused=True), []
-    for rows in job["batches"]:
+def load(model, autocast, micro_batch_tokens):
+    model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+
+    def time_step(rows):
         start = time.perf_counter()
-        step(model, optimizer, rows, job)
-        seconds.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    Path(sys.argv[2]).write_text(json.dumps({"seconds": seconds, "peak_bytes": peak}))
+        step(model, optimizer, rows, autocast, micro_batch_tokens)
+        seconds = time.perf_counter() - start
+        return {"seconds": seconds, "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
+
+    return time_step
 
 
 if __name__ == "__main__":
-    main()
+    serve(load)

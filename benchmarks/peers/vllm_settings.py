@@ -7,7 +7,7 @@ from peers import environments, processes
 
 # Left to itself vLLM finds its address by routing to a public one, and reports usage.
 LOOPBACK_ONLY = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
-KV_CACHE_GIB = 3
+KV_CACHE_GIB = 2  # no case needs more than 1.3, and every setting stays loaded
 
 
 @dataclass(frozen=True)
