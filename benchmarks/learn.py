@@ -1,9 +1,9 @@
 """Time to learn the records task: Temper against TRL's GRPOTrainer, on the same data, reward and seed.
 
 Each side trains until its training reward averages 0.85 over three consecutive steps of 32 episodes. Loading the
-model is not timed. TRL goes on with whichever of its settings was fastest on the first seed. Temper runs twice: the
-demo's SAO, and GRPO with TRL's setting. Ends with one line of JSON whose `ratio` is TRL's time over that of SAO, and
-`grpo_ratio` over that of GRPO, each the median over seeds.
+model is not timed. The sides are TRL's GRPO, Temper's GRPO with TRL's loss and optimizer, and the demo's SAO. Each goes
+on with whichever of its settings was fastest on the first seed. Ends with one line of JSON whose `ratio` is TRL's time
+over that of Temper's GRPO, and `sao_ratio` over that of SAO, each the median over seeds.
 """
 
 import argparse
@@ -14,12 +14,12 @@ import sys
 import tempfile
 import time
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from math import inf
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import tomli_w
 from peers import environments, processes, target
@@ -27,6 +27,7 @@ from peers import environments, processes, target
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "records"
 TRL_SCRIPT = Path(__file__).resolve().parent / "peers" / "trl_learn.py"
 POLL_SECONDS = 0.5
+LIKE_TRL = {"algorithm": {"name": "grpo", "average": "tokens"}, "optimizer": {"betas": [0.9, 0.999]}, "max_lag": 0}
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,7 @@ def make_task(folder: Path) -> Path:
     shutil.copytree(EXAMPLE, folder)
     subprocess.run([sys.executable, folder / "make_data.py", folder], check=True)
     demo = tomllib.loads((folder / "recipe.toml").read_text())
-    like_trl = {key: value for key, value in demo.items() if key != "critic"} | {
-        "algorithm": {"name": "grpo"},
-        "max_lag": 0,
-    }
+    like_trl = {key: value for key, value in demo.items() if key != "critic"} | LIKE_TRL
     for name, recipe in (("sao", demo), ("grpo", like_trl)):
         (folder / f"{name}.toml").write_text(tomli_w.dumps(recipe))
     return folder
@@ -79,42 +77,28 @@ def train_to_target(
     return Outcome(target.reached(rewards), round(seconds, 2), int(row["episodes"]), [round(r, 3) for r in rewards])
 
 
-def run_temper(task: Path, seed: int, steps: int, name: str, *overrides: str) -> Outcome:
-    out = task / f"{name}-{seed}"
-    command = [sys.executable, "-m", "temper", "train", task / f"{name}.toml", "--out", out]
-    common = [f"seed={seed}", f"steps={steps}", "eval.enabled=false"]
-    return train_to_target(f"Temper's {name}, seed {seed}", [*command, *common, *overrides], out, {})
+def run_temper(recipe: Path, steps: int, seed: int, setting: str, limit: float) -> Outcome:
+    out, (lr, group) = recipe.with_name(f"{recipe.stem}-{seed}-{setting}"), setting.split(",")
+    command = [sys.executable, "-m", "temper", "train", recipe, "--out", out, f"seed={seed}", f"steps={steps}"]
+    command += ["eval.enabled=false", f"algorithm.lr={lr}", f"algorithm.group_size={group}"]
+    return train_to_target(f"Temper's {recipe.stem} at {setting}, seed {seed}", command, out, {}, limit)
 
 
-def run_trl(task: Path, seed: int, args: argparse.Namespace, setting: str, limit: float) -> Outcome:
+def run_trl(task: Path, steps: int, micro_batch: int, seed: int, setting: str, limit: float) -> Outcome:
     out, (lr, group, precision) = task / f"trl-{seed}-{setting}", setting.split(",")
     model = tomllib.loads((task / "recipe.toml").read_text())["model"]
-    command = [environments.TRL.python, TRL_SCRIPT, model, task, "--out", out, f"--seed={seed}"]
-    options = [f"--steps={args.max_steps}", f"--micro-batch={args.trl_micro_batch}", f"--lr={lr}", f"--group={group}"]
-    options.append(f"--precision={precision}")
-    label = f"TRL at {setting}, seed {seed}"
-    return train_to_target(label, command + options, out, processes.allocator_variables(), limit)
+    command = [environments.TRL.python, TRL_SCRIPT, model, task, "--out", out, f"--seed={seed}", f"--steps={steps}"]
+    command += [f"--micro-batch={micro_batch}", f"--lr={lr}", f"--group={group}", f"--precision={precision}"]
+    return train_to_target(f"TRL at {setting}, seed {seed}", command, out, processes.allocator_variables(), limit)
 
 
-def run_seed(task: Path, seed: int, args: argparse.Namespace, settings: list[str]) -> dict[str, Any]:
-    sao = run_temper(task, seed, args.max_steps, "sao", f"algorithm.lr={args.sao_lr}")
+def fastest(run: Callable[[int, str, float], Outcome], seed: int, settings: list[str]) -> tuple[str, Outcome]:
+    """A setting is stopped once it has taken longer than an earlier one."""
     tried: dict[str, Outcome] = {}
     for setting in settings:
         to_beat = min((outcome.seconds for outcome in tried.values() if outcome.reached), default=inf)
-        tried[setting] = run_trl(task, seed, args, setting, to_beat)
-    best = min(tried, key=lambda setting: (not tried[setting].reached, tried[setting].seconds))
-    lr, group, _ = best.split(",")
-    grpo = run_temper(task, seed, args.max_steps, "grpo", f"algorithm.lr={lr}", f"algorithm.group_size={group}")
-    return {
-        "seed": seed,
-        "temper": asdict(sao),
-        "temper_grpo": asdict(grpo),
-        "trl": asdict(tried[best]),
-        "trl_setting": best,
-        "trl_lost": {setting: asdict(outcome) for setting, outcome in tried.items() if setting != best},
-        "ratio": speedup(sao, tried[best]),
-        "grpo_ratio": speedup(grpo, tried[best]),
-    }
+        tried[setting] = run(seed, setting, to_beat)
+    return min(tried.items(), key=lambda item: (not item[1].reached, item[1].seconds))
 
 
 def speedup(temper: Outcome, trl: Outcome) -> float:
@@ -130,13 +114,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--trl-micro-batch", type=int, choices=[4, 8, 16, 32], default=32, help="episodes a pass (default: 32)"
     )
-    parser.add_argument(
-        "--trl-settings",
-        nargs="+",
-        default=[f"8e-5,4,{mixed}", f"8e-5,8,{mixed}", f"4e-5,8,{mixed}", *pure],
-        help="as LR,GROUP,PRECISION. Each is tried on the first seed, until it is slower than an earlier one",
-    )
-    parser.add_argument("--sao-lr", default="4e-5", help="default: 4e-5")
+    grid = ["8e-5,8", "8e-5,4", "4e-5,8"]
+    trl_grid = [*(f"{setting},{mixed}" for setting in grid), *pure]
+    parser.add_argument("--trl-settings", nargs="+", default=trl_grid, help="as LR,GROUP,PRECISION")
+    parser.add_argument("--grpo-settings", nargs="+", default=grid, help="Temper's, as LR,GROUP")
+    parser.add_argument("--sao-settings", nargs="+", default=["4e-5,1"], help="as LR,GROUP")
     return parser.parse_args()
 
 
@@ -146,17 +128,28 @@ def main() -> None:
     cases = []
     with tempfile.TemporaryDirectory(prefix="temper-learn-") as scratch:
         task = make_task(Path(scratch) / "records")
-        settings = args.trl_settings
+        sides = {
+            "grpo": partial(run_temper, task / "grpo.toml", args.max_steps),
+            "trl": partial(run_trl, task, args.max_steps, args.trl_micro_batch),
+            "sao": partial(run_temper, task / "sao.toml", args.max_steps),
+        }
+        settings = {name: getattr(args, f"{name}_settings") for name in sides}
         for seed in dict.fromkeys(args.seeds):
-            cases.append(run_seed(task, seed, args, settings))
-            settings = [cases[-1]["trl_setting"]]
+            outcomes = {}
+            for name, run in sides.items():
+                best, outcomes[name] = fastest(run, seed, settings[name])
+                settings[name] = [best]
+            grpo, trl, sao = outcomes.values()
+            case = {"seed": seed} | {name: asdict(outcome) for name, outcome in outcomes.items()}
+            cases.append(case | {"sao_ratio": speedup(sao, trl), "ratio": speedup(grpo, trl)})
     result = {
         "machine": processes.describe_machine(),
         "peers": environments.TRL.pins,
         "max_steps": args.max_steps,
+        "settings": {name: best for name, (best,) in settings.items()},
         "cases": cases,
-        "hit_step_cap": not all(case[side]["reached"] for case in cases for side in ("temper", "temper_grpo", "trl")),
-        "grpo_ratio": median(case["grpo_ratio"] for case in cases),
+        "hit_step_cap": not all(case[side]["reached"] for case in cases for side in sides),
+        "sao_ratio": median(case["sao_ratio"] for case in cases),
         "ratio": median(case["ratio"] for case in cases),
     }
     print(json.dumps(result))

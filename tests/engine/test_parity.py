@@ -57,6 +57,15 @@ def test_parity_for_any_mix_chunk_cache_and_thread_count(
     assert (alone.tokens, alone.logprobs) == (outputs[3].tokens, outputs[3].logprobs)
 
 
+def test_parity_when_recorded_steps_of_many_sizes_alternate(qwen3):
+    rng = random.Random(0)
+    requests = [
+        Request(random_tokens(rng.randint(1, 4), n), rng.randint(1, 12), Sampling(), seed=n) for n in range(300)
+    ]
+    outputs = run(make_engine(qwen3, max_sequences=60, cache_tokens=4096), requests)
+    assert_parity(make_actor(qwen3, 1.0), requests, outputs)
+
+
 def test_parity_at_4096_tokens(tiny, kernel_path):
     requests = [Request(random_tokens(4000), 96), Request(random_tokens(5), 40)]
     assert_parity(make_actor(tiny), requests, run(make_engine(tiny, step_tokens=333), requests))
