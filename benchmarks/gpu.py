@@ -115,7 +115,7 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     part = [sys.executable, "-m", "benchmarks.gpu_check.parts"]
     tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--gpu", "tests/gpu"]
-    tests += ["--ignore", "tests/gpu/test_compiling.py", "--shard"]
+    tests += ["--continue-on-collection-errors", "--ignore", "tests/gpu/test_compiling.py", "--shard"]
     checks = {f"parity {name}": [*part, "parity", name] for name in PARITY}
     checks |= {f"tests {number}": [*tests, str(number), str(SHARDS)] for number in range(SHARDS)}
     timings = {f"speed {name}": [*part, "speed", name] for name in SPEED}

@@ -21,7 +21,6 @@ from torch.utils.checkpoint import _allowed_determinism_checks_to_fns
 from triton.runtime.interpreter import InterpretedFunction
 
 from tests.support import interpreter
-from tests.support.workers import ThreadWorker
 
 FREE_BYTES = 256 << 20
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
@@ -261,6 +260,8 @@ def _run_backward(outputs, grads, *args, _run=torch.autograd._engine_run_backwar
 
 @contextlib.contextmanager
 def simulated_gpu():
+    from tests.support.workers import ThreadWorker  # It needs Ray, which the tests on a real GPU do not.
+
     cuda = {
         "is_available": lambda: True,
         "is_bf16_supported": lambda *_, **__: True,
