@@ -11,13 +11,12 @@ from temper.kernels.gpu.delta import delta_rule, gated_norm, gated_norm_backward
 from temper.kernels.gpu.delta_backward import delta_rule_backward
 from temper.kernels.gpu.experts import group_rows, mix, mix_backward, route
 from temper.kernels.gpu.graph import GraphRecorder
+from temper.kernels.gpu.grouped import grouped_linear, grouped_weight_grad
 from temper.kernels.gpu.hyper import hyper_gates, hyper_gates_backward, mix_streams, mix_streams_backward
 from temper.kernels.gpu.indexer import add_attention_mass, index_loss, select_top_k
 from temper.kernels.gpu.nucleus import pack_sets, truncate
 from temper.kernels.gpu.optimizer import adamw, sum_of_squares
 from temper.kernels.gpu.products import (
-    grouped_linear,
-    grouped_weight_grad,
     input_grad,
     linear,
     matmul,
