@@ -8,7 +8,7 @@ grpo, sao                Temper with every default. The recipe names only the al
 tuned-grpo, tuned-sao    Temper, tuned with no more trials than TRL gets.
 sao:KEY=VALUE,...        Temper with the keys given, for an experiment. `grpo:` works alike.
 
-`--trl-setting` skips TRL's trials, for the winner of an earlier search.
+`--trl-setting` skips TRL's trials, for the winner of an earlier search. On a GPU, TRL generates with transformers.
 
 Tuning has seeds of its own, which are not counted. On each counted seed all sides run in turn, and another goes first
 each time. After an interrupt, the same command goes on from the last whole trial or seed.
@@ -56,12 +56,13 @@ Run = Callable[[str, int, float], Outcome]
 """Takes a setting, a seed, and the seconds after which to give up."""
 
 
-def settings_of(side: str, trl_setting: str | None = None) -> list[str]:
+def settings_of(side: str, trl_setting: str | None = None, device: str = "cpu") -> list[str]:
     """What a side may choose from. Both kinds of GRPO get the same rates and groups."""
     if side == "trl" and trl_setting:
         return [trl_setting]
     if side == "trl":  # Where bf16 is fast, TRL gets one trial more than Temper, without fp32 masters.
-        mixed, pure = ("autocast", ["lr=8e-5,group=4,precision=bf16"]) if processes.multiplies_bf16() else ("fp32", [])
+        has_bf16 = device == "cuda" or processes.multiplies_bf16()
+        mixed, pure = ("autocast", ["lr=8e-5,group=4,precision=bf16"]) if has_bf16 else ("fp32", [])
         return [f"lr={lr},group={group},precision={mixed}" for lr, group in RATES_AND_GROUPS] + pure
     if side == "tuned-grpo":
         return [f"algorithm.name=grpo,algorithm.lr={lr},algorithm.group_size={size}" for lr, size in RATES_AND_GROUPS]
@@ -70,11 +71,11 @@ def settings_of(side: str, trl_setting: str | None = None) -> list[str]:
     return [f"algorithm.name={side.replace(':', ',', 1)}"]
 
 
-def make_task(folder: Path, model: str, steps: int) -> Path:
+def make_task(folder: Path, model: str, steps: int, device: str) -> Path:
     folder.mkdir()
     shutil.copy(EXAMPLE / "reward.py", folder)
     subprocess.run([sys.executable, EXAMPLE / "make_data.py", folder], check=True)
-    recipe = {"model": model, "device": "cpu", "steps": steps, "batch_size": 32, "rollout": {"max_new_tokens": 16}}
+    recipe = {"model": model, "device": device, "steps": steps, "batch_size": 32, "rollout": {"max_new_tokens": 16}}
     recipe |= {"eval": {"enabled": False}, "env": [{"data": "train.jsonl", "reward": "reward.py:score"}]}
     (folder / "recipe.toml").write_text(tomli_w.dumps(recipe))
     return folder
@@ -114,7 +115,8 @@ def run_temper(task: Path, setting: str, seed: int, limit: float) -> Outcome:
 
 
 def run_trl(task: Path, args: argparse.Namespace, setting: str, seed: int, limit: float) -> Outcome:
-    command = [environments.TRL.python, TRL_SCRIPT, args.model, task, f"--seed={seed}", f"--steps={args.max_steps}"]
+    command = [args.trl_python or environments.TRL.python, TRL_SCRIPT, args.model, task, f"--device={args.device}"]
+    command += [f"--seed={seed}", f"--steps={args.max_steps}"]
     command += [f"--micro-batch={args.trl_micro_batch}", *(f"--{pair}" for pair in setting.split(","))]
     return train_to_target(f"TRL at {setting}, seed {seed}", command, processes.allocator_variables(), limit)
 
@@ -153,7 +155,8 @@ def speedup(temper: dict, trl: dict) -> float:
 
 def race(runs: dict[str, Run], args: argparse.Namespace, progress: Progress) -> dict[str, object]:
     tuned = {
-        side: tune(run, settings_of(side, args.trl_setting), args.tuning_seeds, progress) for side, run in runs.items()
+        side: tune(run, settings_of(side, args.trl_setting, args.device), args.tuning_seeds, progress)
+        for side, run in runs.items()
     }
 
     def one_seed(number: int, seed: int) -> dict[str, object]:
@@ -186,6 +189,8 @@ def parse_arguments() -> argparse.Namespace:
         "--trl-micro-batch", type=int, choices=[8, 16, 32], default=32, help="episodes a pass (default: 32)"
     )
     parser.add_argument("--trl-setting", help="such as lr=8e-5,group=8,precision=fp32")
+    parser.add_argument("--trl-python", help="an interpreter that has TRL, so that nothing is installed")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     args = parser.parse_args()
     if len({*args.seeds, *args.tuning_seeds}) < len(args.seeds + args.tuning_seeds):
         parser.error("each seed may be given once: one that chooses the settings cannot also measure them")
@@ -197,11 +202,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    if "trl" in args.sides:
+    if "trl" in args.sides and not args.trl_python:
         environments.TRL.prepare()
     progress = Progress("learn", vars(args))
     with tempfile.TemporaryDirectory(prefix="temper-learn-") as scratch:
-        task = make_task(Path(scratch) / "records", args.model, args.max_steps)
+        task = make_task(Path(scratch) / "records", args.model, args.max_steps, args.device)
         runs = {
             side: partial(run_trl, task, args) if side == "trl" else partial(run_temper, task) for side in args.sides
         }

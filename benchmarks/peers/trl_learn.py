@@ -54,7 +54,7 @@ def make_config(args: argparse.Namespace) -> GRPOConfig:
         gradient_accumulation_steps=EPISODES_PER_STEP // args.micro_batch,
         max_completion_length=16,
         temperature=1.0,
-        use_cpu=True,
+        use_cpu=args.device == "cpu",
         model_init_kwargs={"dtype": torch.bfloat16 if args.precision == "bf16" else torch.float32},
         bf16=args.precision == "autocast",
         optim="adamw_torch_fused",
@@ -72,6 +72,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("task", type=Path, help="a folder with train.jsonl and reward.py")
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--micro-batch", type=int, required=True)
