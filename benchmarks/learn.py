@@ -71,7 +71,7 @@ def settings_of(side: str, trl_setting: str | None = None, device: str = "cpu") 
     return [f"algorithm.name={side.replace(':', ',', 1)}"]
 
 
-def make_task(folder: Path, model: str, steps: int, device: str) -> Path:
+def make_task(folder: Path, model: str, steps: int, device: str = "cpu") -> Path:
     folder.mkdir()
     shutil.copy(EXAMPLE / "reward.py", folder)
     subprocess.run([sys.executable, EXAMPLE / "make_data.py", folder], check=True)
