@@ -56,6 +56,13 @@ def test_ubuntus_packages_get_debians_names():
     assert stage.config.substitutions == ("Ubuntu's package openjdk-11-jdk: Debian's default-jdk",)
 
 
+def test_ubuntus_locales_are_made_on_debian_too():
+    run = "RUN locale-gen en_US.UTF-8 'de_DE.utf8' && locale-gen"
+    made = "localedef -i en_US -f UTF-8 en_US.UTF-8 && localedef -i de_DE -f UTF-8 de_DE.UTF-8 && locale-gen"
+    assert made in BuildPlan(ImageSpec(f"FROM ubuntu\n{run}")).final.actions[0].command
+    assert "localedef" not in BuildPlan(ImageSpec(f"FROM debian\n{run}")).final.actions[0].command
+
+
 @pytest.mark.parametrize(
     ("host_system", "spec", "on_host"),
     [
@@ -136,3 +143,12 @@ RUN apt-get update && apt-get install -y --no-install-recommends nginx && userad
     async with started(mirror_settings(), dockerfile=dockerfile) as (_, sandbox):
         assert (await sandbox.run(f"nginx; {fetch}; {owners}", 30)).output == "HTTP/1.1 200 OK\r\nroot\nwww-data\n"
         assert (await sandbox.run("su app -c 'id -un; cd; pwd'")).output == "app\n/home/app\n"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@synchronous
+async def test_a_python_that_does_not_exist_gets_a_plain_message():
+    with pytest.raises(BuildError, match=r"has no Python 3\.99") as refusal:
+        await output_of("FROM python:3.99-slim", "true", mirror_settings())
+    assert "Traceback" not in str(refusal.value)

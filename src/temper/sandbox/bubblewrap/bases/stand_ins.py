@@ -39,12 +39,18 @@ _LET_PIP_INSTALL = f"printf %s {quote(PIP_CONF)} >/etc/pip.conf\n"
 _RATTLER = "py-rattler==0.28.0"
 _SOLVE = """
 import asyncio, os, sys
-from rattler import VirtualPackage, install, solve
+from rattler import VirtualPackage, exceptions, install, solve
 async def main(channel, version, prefix):
-    records = await solve([channel], [f"python={version}", "pip"], virtual_packages=VirtualPackage.detect())
-    await install(records, target_prefix=prefix, show_progress=False)
-asyncio.run(main(*sys.argv[1:]))
-os._exit(0)  # rattler's threads can crash an interpreter that is shutting down.
+    try:
+        records = await solve([channel], [f"python={version}", "pip"], virtual_packages=VirtualPackage.detect())
+        await install(records, target_prefix=prefix, show_progress=False)
+    except exceptions.SolverError:
+        return f"{channel} has no Python {version} for this machine"
+    except Exception as error:
+        return f"{channel} cannot be read: {error}"
+if problem := asyncio.run(main(*sys.argv[1:])):
+    print(problem, flush=True)
+os._exit(bool(problem))  # rattler's threads can crash an interpreter that is shutting down.
 """
 # As in the official images, Python's prefix is /usr/local. conda's other programs and libraries stay in its own folder,
 # where they cannot shadow Debian's. So do Python's compiled modules, which find those libraries by relative paths.
@@ -95,7 +101,7 @@ async def build(runtime: Runtime, stand_in: StandIn) -> Image:
 async def _python(runtime: Runtime, version: str) -> str:
     channel, minor = runtime.settings.conda_channel, ".".join(version.split(".")[:2])
     solving = shlex.join(["python3", "-c", _SOLVE, channel, version])
-    script = f"minor={minor} conda=/usr/local/conda; pip install {_RATTLER}; {solving} $conda{_MOVE_PYTHON}"
+    script = f"minor={minor} conda=/usr/local/conda; pip install -q {_RATTLER}; {solving} $conda{_MOVE_PYTHON}"
     return await _staged(runtime, f"downloading Python {version}", script, urlsplit(channel).netloc)
 
 

@@ -20,6 +20,7 @@ from temper.sandbox.protocol import BuildError, Image, ImageSpec
 _IGNORED = {"EXPOSE", "LABEL", "MAINTAINER", "ONBUILD", "STOPSIGNAL"}
 _FLAGS = {"ADD": {"chmod", "chown", "link"}, "COPY": {"chmod", "chown", "from", "link"}, "RUN": {"network"}}
 _VARIABLE_NAME = re.compile(r"\$\{?(\w+)")
+_LOCALE_GEN = re.compile(r"""(?<![\w/-])locale-gen((?: +["']?[a-z]{2,3}_[A-Z]{2}\.(?i:utf-?8)["']?)+)(?![^\s;&|)])""")
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), "")
 _PLATFORM = {"PLATFORM": f"linux/{_ARCHITECTURE}", "OS": "linux", "ARCH": _ARCHITECTURE}
 MAX_EXPANDED = 4 << 20
@@ -219,6 +220,7 @@ class BuildPlan:
             script += "".join(f"\n{doc.body}{doc.name}" for doc in docs)
         if self.final.is_ubuntu_stand_in:
             script = re.sub(r"\bapt(-get)?\s[^;&|\n]*", self._rename_packages, script)
+            script = _LOCALE_GEN.sub(_define_locales, script)
         shebang = re.match(r"#!(.+)", script)
         argv = instruction.exec_form() or [*self.final.shell, script]
         command = f"{shebang[1]} <(printf %s {shlex.quote(script)})" if shebang else shlex.join(argv)
@@ -235,3 +237,8 @@ class BuildPlan:
         notes = [f"Ubuntu's package {old}: Debian's {new}" for old, new in pairs if old != new]
         self._set(substitutions=(*self.final.config.substitutions, *notes))
         return renamed
+
+
+def _define_locales(command: re.Match[str]) -> str:
+    """Ubuntu's locale-gen takes the names of locales. Debian's ignores them, and succeeds."""
+    return " && ".join(f"localedef -i {name} -f UTF-8 {name}.UTF-8" for name in re.findall(r"(\w+)\.", command[1]))
