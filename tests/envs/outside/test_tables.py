@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from temper.envs.config import EnvConfig
 from temper.envs.outside.guest.splits import divide
+from temper.envs.outside.install import additions
+from temper.envs.outside_config import VerifiersConfig
 from temper.errors import InputError
 from temper.settings import validated
 
@@ -67,3 +69,9 @@ def test_a_table_that_cannot_work_is_refused(table, message):
 def test_a_fault_shows_before_anything_is_installed(sandboxed, table, message):
     with pytest.raises(InputError, match=message):
         sandboxed(verifiers=table)
+
+
+@pytest.mark.parametrize(("package", "is_capped"), [("my-env", True), ("verifiers", True), ("verifiers==0.5.1", False)])
+def test_no_untested_verifiers_is_installed_unless_it_is_asked_for(package, is_capped):
+    venv, _ = additions(VerifiersConfig(id="my-env", packages=[package]))
+    assert ("echo 'verifiers<=0.4.0' >constraints.txt" in venv.script) == is_capped

@@ -1,6 +1,7 @@
 """The layers that hold an outside environment and its virtual environment."""
 
 import hashlib
+import re
 import shlex
 from collections.abc import Sequence
 from functools import partial
@@ -18,11 +19,17 @@ PYTHON = f"{VENV}/bin/python"
 
 WITH_LOAD_ENVIRONMENT = "verifiers<0.4"
 """Later releases run only tasksets, but most environments that have `load_environment` do not say so."""
+TESTED_VERIFIERS = "verifiers<=0.4.0"
+"""Temper replaces private parts of verifiers, which any release may change. A version in `packages` overrides this."""
 
 # Both frameworks' environments are uv projects, and may name their sources in a way that pip does not read.
 _SCRIPT = """
 {make_venv}
-install() {{ bin/uv pip install --quiet --no-cache --no-python-downloads --link-mode copy --python {python} -- "$@"; }}
+echo {constraint} >constraints.txt
+install() {{
+    bin/uv pip install --quiet --no-cache --no-python-downloads --link-mode copy --python {python} \\
+        --constraints constraints.txt -- "$@"
+}}
 wanted=({packages})
 (( ! ${{#wanted[@]}} )) || install "${{wanted[@]}}"
 {python} -c 'import importlib.util as u; exit(not u.find_spec("{framework}"))' || install {framework}
@@ -36,6 +43,7 @@ _WARM_UP = {
 
 
 _LOADER, _TASKSET = b"def load_environment", b"verifiers.v1"
+_VERSION_OF_VERIFIERS = re.compile(r"(?i)verifiers(\[.*\])?\s*[<=>~@]")
 
 
 def additions(config: OutsideConfig) -> list[Addition]:
@@ -50,6 +58,7 @@ def additions(config: OutsideConfig) -> list[Addition]:
     script = _SCRIPT.format(
         make_venv=venv_script(["uv"]),
         python=PYTHON,
+        constraint=shlex.quote("" if any(map(_VERSION_OF_VERIFIERS.match, config.packages)) else TESTED_VERIFIERS),
         packages=shlex.join(packages),
         framework=config.FRAMEWORK,
         warm_up=_WARM_UP[config.FRAMEWORK],
