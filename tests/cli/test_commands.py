@@ -6,7 +6,10 @@ import pty
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.projects import REWARD, read_jsonl, temper
+from tests.support.sandbox import check, sandbox_options, write_task
 
 
 def test_help_imports_no_torch():
@@ -45,6 +48,15 @@ def test_a_failed_job_is_status_1(project):
     project.write("reward.py", "def score(completions, **_): return 1 / 0")
     done = temper("eval", project.model, "--data", "train.jsonl", "--reward", "reward.py:score", cwd=project.folder)
     assert done.returncode == 1 and "ZeroDivisionError" in done.stderr
+
+
+@pytest.mark.slow
+def test_eval_takes_sandbox_settings(project):
+    task = write_task(project.folder / "task", {"tests/test.sh": check('[ "$(ulimit -f)" = 7168 ]')})
+    options = [*sandbox_options(), "--sandbox", "limits.disk_mb=7", "--max-turns", 1, "--max-new-tokens", 2, "--json"]
+    done = temper("eval", project.model, "--tasks", task, *options)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["mean_reward"] == 1
 
 
 def test_generate_then_score(project):

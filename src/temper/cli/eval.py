@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from temper.cli.env.shared import SandboxKeys, sandbox_settings
 from temper.cli.options import (
     Concurrency,
     Device,
@@ -40,6 +41,7 @@ def evaluate(
     ignore_columns: IgnoreColumns = None,
     encoding: Encoding = None,
     tool: Tools = None,
+    sandbox: SandboxKeys = None,
     limit: Annotated[int | None, Option(min=1, help="Use only this many tasks of each suite.")] = None,
     samples: Annotated[int | None, Option(min=1, help="Episodes for each task. By default 1.")] = None,
     pass_at: Annotated[list[int] | None, Option(min=1, help="A k for pass@k. May be repeated.")] = None,
@@ -77,6 +79,8 @@ def evaluate(
     env = _given(data=data, reward=reward, tasks=tasks, factory=factory, tools=tool or None, chat=chat or None)
     env |= _given(system_prompt=system_prompt, prompt_column=prompt_column, answer_column=answer_column)
     env |= _given(ignore_columns=ignore_columns or None, encoding=encoding)
+    if sandbox:
+        env["sandbox"] = sandbox_settings(sandbox).model_dump(mode="json", exclude_unset=True)
     if not (suites or data or tasks or factory):
         raise InputError("give --data and --reward, or --tasks, or --factory, or --suites")
     if suites and env:
