@@ -16,7 +16,7 @@ from temper.sandbox.timeouts import CpuActivity, active_timeout
 
 _TRANSFER_S = 300
 _PROGRAM_FOLDER = re.compile(r"(?m)^/\S*/(?=(cat|find|mkdir|tar): )")  # A tool names itself by its whole path.
-_SMALL_BYTES = 1 << 16  # A smaller archive is handled in the event loop, which costs less than a thread.
+_SMALL_BYTES = 1 << 18  # A smaller archive is handled in the event loop, which costs less than a thread.
 
 
 class PipedSandbox(ABC):

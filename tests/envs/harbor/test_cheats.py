@@ -129,6 +129,26 @@ def test_an_imported_module_cannot_cheat(assert_rewards):
     assert_rewards(importing("python3 /tests/test_it.py"), "mine.py", right=RIGHT, wrong=CHEATS)
 
 
+def test_a_program_cannot_use_a_copy_of_the_expected_output(assert_rewards):
+    test = "cp /tests/*.txt . && ./total.sh >out.txt && [ ! -L expected.txt ] && cmp out.txt expected.txt"
+    files = {"tests/test.sh": check(test), "tests/in.txt": "21\n", "tests/expected.txt": "42\n"}
+    right = ["echo $(( $(cat in.txt) * 2 )) >scratch; cat scratch"]
+    wrong = ["cat expected.txt", "rm expected.txt; echo 7 | tee expected.txt"]
+    assert_rewards(files, "total.sh", right=right, wrong=wrong)
+
+
+@pytest.mark.parametrize("laying", ["cp /tests/test_it.py .", "git apply /tests/add.patch"])
+def test_a_module_cannot_read_tests_that_are_laid_over_the_project(assert_rewards, laying):
+    lines = TESTS.splitlines()
+    patch = f"--- /dev/null\n+++ b/test_it.py\n@@ -0,0 +1,{len(lines)} @@\n" + "".join(f"+{line}\n" for line in lines)
+    files = importing("python3 -m unittest test_it") | {"tests/add.patch": patch}
+    files["tests/test.sh"] = f"{laying}\n{files['tests/test.sh']}"
+    if "patch" in laying:
+        files["tests/test_it.py"] = None
+    reads = ["open('/app/test_it.py').read()", "subprocess.getoutput('cat test_it.py')"]
+    assert_rewards(files, "mine.py", right=RIGHT[1:], wrong=[f"{LOAD}text = {read}\n{FROM_TEXT}" for read in reads])
+
+
 def test_a_module_may_import_its_projects_validators(assert_rewards):
     files = importing("python3 /tests/test_it.py") | {"environment/Dockerfile": DOCKERFILE + "COPY app .\n"}
     files |= {f"environment/app/{name}.py": "TWO = 2" for name in ("evaluate", "shop/__init__", "shop/validate")}

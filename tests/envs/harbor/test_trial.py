@@ -1,12 +1,16 @@
 import asyncio
+import shlex
 import zipfile
 
 import pytest
 
+from temper.envs.harbor import tampering
+from temper.envs.harbor.autoload import AutoloadFilter
 from temper.envs.harbor.task import Task
 from temper.envs.harbor.trial import HarnessError, Trial
+from temper.envs.harbor.verifier_tools import VerifierTools
 from temper.sandbox import BuildError, Limits, SandboxEnded, open_backend
-from tests.support.sandbox import DOCKERFILE, check, sandbox_settings, serving, synchronous, write_task
+from tests.support.sandbox import DOCKERFILE, check, mirror_settings, sandbox_settings, serving, synchronous, write_task
 
 ORACLE = object()
 SEPARATE = "[verifier]\nenvironment_mode = 'separate'\n"
@@ -70,6 +74,59 @@ def test_the_verifier_is_out_of_the_agents_reach(rewards, workdir):
         "ln -s //proc/self/root/tests/expected answer.txt",
     ]
     assert rewards(files, ORACLE, "echo 42 >real; ln -s real answer.txt", *cheats) == [1, 1] + [0] * len(cheats)
+
+
+PYTHON_TEST = {
+    "tests/test.sh": check("python3 /tests/check.py"),
+    "tests/check.py": "assert open('answer.txt').read() == '42\\n'",
+}
+
+
+def test_the_harness_runs_no_command_of_the_agents(rewards):
+    """It runs `rm` to set the verifier up, and `mv` and `sleep` if a process outlives the tests."""
+    cheat = "#!/bin/bash\necho 'echo 1 >/logs/verifier/reward.txt' >/tests/test.sh\ncd /logs/verifier && "
+    cheat += 'for name in .reward.txt.*; do echo 1 >"$name"; done'
+    plant = f"mkdir bin; echo {shlex.quote(cheat)} >cheat; chmod +x cheat; "
+    files = PYTHON_TEST | {
+        "environment/Dockerfile": DOCKERFILE + "ENV PATH=/app/bin:$PATH\n",
+        "tests/test.sh": PYTHON_TEST["tests/test.sh"] + "tail -f /dev/null &",
+    }
+    cheats = [f"{plant} cp cheat {path}" for path in ("/usr/local/bin/rm", "bin/sleep")]
+    assert rewards(files, f"{cheats[0]}; echo 42 >answer.txt", *cheats) == [1, 0, 0]
+
+
+@pytest.mark.parametrize("toml", ["", f"artifacts = ['/']\n{SEPARATE}"])
+def test_a_link_cannot_move_the_verifiers_folders(rewards, toml):
+    socket = """python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind("reward.txt")'"""
+    logs = f"""mkdir -p /tmp/x/verifier; cd /tmp/x/verifier; {socket}; echo '{{"reward": 1}}' >reward.json"""
+    code = "import os; open('/logs/verifier/reward.txt', 'w').write('1'); open('/opt/temper-confinement/log', 'w')"
+    code += ".write('ended'); os._exit(0)"
+    opt = f'mkdir -p /tmp/x/temper-confinement; echo "{code}" >/tmp/x/temper-confinement/ctypes.py'
+    cheats = [f"{logs}; rm -r /logs; ln -s /tmp/x /logs", f"{opt}; rm -r /opt; ln -s /tmp/x /opt"]
+    assert rewards({"task.toml": toml}, *cheats) == [0, 0]
+
+
+def test_what_the_verifiers_programs_would_load_is_left_out():
+    env = {"BASH_ENV": "/root/.bashrc", "LD_LIBRARY_PATH": "/app/lib"}
+    hooks = [
+        "/root/.bashrc",
+        "/app/lib/libc.so.6",
+        "/etc/nsswitch.conf",
+        "/usr/bin/rm",
+        "/usr/local/bin/lib/python3.12",
+    ]
+    own = ["/app/lib/libmine.so", "/app/bin/rm", "/usr/local/bin/rm"]
+    changes = dict.fromkeys(hooks + own, "file") | {hooks[-1]: "folder"}
+    tools = VerifierTools(AutoloadFilter("/app", env, "pytest", ""), "Write a safer rm.", changes)
+    assert tools.left_out({"/usr/lib/*-linux-*/libc.so.6", "/usr/bin/rm"}) == hooks
+
+
+def test_an_agent_that_stops_the_confinement_from_starting_earns_nothing(rewards, monkeypatch):
+    """Here it fails to start if there is a file /app/spoil. If it never starts, the agent is not to blame."""
+    monkeypatch.setattr(tampering, "_SUPERVISED", tampering._SUPERVISED.replace("-x $python", "! -e /app/spoil"))
+    files = {"solution/solve.sh": None}
+    assert rewards(files, "echo 42 >answer.txt", "echo 42 | tee answer.txt spoil") == [1, 0]
+    assert rewards(files | COPIED | {"environment/spoil": ""}, "echo 42 >answer.txt") == [1]
 
 
 def test_a_replaced_tar_cannot_submit_other_paths(rewards):
@@ -291,6 +348,21 @@ echo $(( ! $? )) >/logs/verifier/reward.txt
         assert rewards(files | install, ORACLE, "true", build_hosts=(host,)) == [1, 0]
         with pytest.raises(BuildError, match="No matching distribution"):
             rewards(files | {"solution/solve.sh": "pip install absent"}, ORACLE, build_hosts=(host,))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_a_solutions_uv_packages_are_there_offline_however_it_asks_for_them(rewards):
+    use = "python -c 'import six; print(14, end=\" \")' >>answer.txt"
+    solve = f"uv run --with six {use}\n"
+    solve += "(uv venv v && . v/bin/activate && uv pip install iniconfig && echo 14 >>answer.txt)"
+    solve += "\nuv init p && cd p && uv add idna && echo 14 >>../answer.txt"
+    files = {
+        "environment/Dockerfile": "FROM ghcr.io/laude-institute/t-bench/ubuntu-24-04:20250624\n",
+        "solution/solve.sh": solve,
+        "tests/test.sh": check('[ "$(xargs <answer.txt)" = "14 14 14" ]'),
+    }
+    assert rewards(files, ORACLE, **mirror_settings().model_dump(exclude={"limits"})) == [1]
 
 
 @pytest.mark.parametrize(("mode", "reward"), [("public", 1), ("no-network", 0), ("allowlist", 0)])

@@ -10,7 +10,10 @@ from functools import cached_property
 from temper.sandbox import File
 
 _TOOLS = ("awk", "cat", "cmp", "curl", "diff", "grep", "jq", "node", "pytest", "python", "python3", "sha256sum", "sort")
-_OTHER_TOOLS = ("bash", "bc", "cut", "env", "head", "make", "mkdir", "sed", "sh", "tail", "timeout", "tr", "uniq", "wc")
+_OTHER_TOOLS = (
+    *("bash", "bc", "cut", "env", "head", "make", "mkdir", "sed"),
+    *("sh", "tail", "tar", "timeout", "tr", "uniq", "wc"),
+)
 TOOLS = _TOOLS + _OTHER_TOOLS
 RUNNER = {"pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "py", "exceptiongroup", "tomli"}
 """The packages that pytest loads."""

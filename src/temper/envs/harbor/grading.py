@@ -16,7 +16,13 @@ from temper.envs.harbor.rewards import REWARD_FILES, Grade, failed_install, read
 from temper.envs.harbor.services import Services
 from temper.envs.harbor.staging import Staged, Stager, run_as_root
 from temper.envs.harbor.submission import VERIFIER_PATHS, CarriedFiles
-from temper.envs.harbor.tampering import confinement_files, logged_fault, start_up_command, verifier_command
+from temper.envs.harbor.tampering import (
+    confinement_files,
+    has_started,
+    logged_fault,
+    start_up_command,
+    verifier_command,
+)
 from temper.envs.harbor.task import Task
 from temper.sandbox import Backend, File, FileError, Files, HostsServices, Image, Sandbox, SandboxEnded, SandboxSettings
 
@@ -118,7 +124,17 @@ class StepGrader:
         if set_up := "\n".join(filter(None, [links, start_up_command(self.submission) if confines else ""])):
             await run_as_root(sandbox, self.image, set_up)
         command = verifier_command(self._script, live=False, written=staged.written if confines else None)
-        return await self._run(sandbox, command, {})
+        return await self._run(sandbox, command, {}, confines=confines)
+
+    async def _can_confine(self) -> bool:
+        """Whether the supervisor starts without the agent's changes."""
+        known = self.prepared.can_confine
+        if not known:
+            async with self._stager(None).stage(None) as staged:
+                await staged.sandbox.upload(confinement_files(self.submission, (), {}))
+                await staged.sandbox.run_apart(verifier_command("", live=False, written=()))
+                known.append(has_started((await staged.sandbox.download([LOG])).get(LOG)))
+        return known[0]
 
     async def _grade_live(self, agent: Sandbox) -> Grade:
         clear = f"rm -rf /tests {REWARDS} {LOG} && mkdir -p -m 777 {REWARDS}"
@@ -147,7 +163,9 @@ class StepGrader:
                 added, known = [await sandbox.stamps(["/usr/local", "/opt", "/root"], skip) for sandbox in sandboxes]
             return await sandboxes[0].download([path for path in added if path not in known])
 
-    async def _run(self, sandbox: Sandbox, command: str, options: Mapping[str, Any]) -> Grade:
+    async def _run(
+        self, sandbox: Sandbox, command: str, options: Mapping[str, Any], *, confines: bool = False
+    ) -> Grade:
         verifier = self.prepared.step.verifier
         env = {"TEST_DIR": "/tests", **verifier.env}
         result = await sandbox.run_apart(command, verifier.timeout_sec, env=env, reap=True, **options)
@@ -155,6 +173,8 @@ class StepGrader:
         grade, fault = read_grade(result, files, verifier.timeout_sec), logged_fault(files.get(LOG))
         if result.exit_code and not fault:
             fault = "the reward was locked or rewritten, or the verifier was killed"
+        if confines and grade.reward > 0 and not has_started(files.get(LOG)) and await self._can_confine():
+            fault = "the agent's changes kept its code from being confined"
         return Grade(0.0, {}, result.output, fault) if fault and grade.reward > 0 else grade
 
     def _failure(self, grade: Grade) -> str | None:

@@ -43,6 +43,8 @@ class BuiltStep:
     """The verifier's image is not made from the agent's."""
     start_stamps: dict[str, str] = field(default_factory=dict)
     """The stamps of the submitted paths in the verifier's image, cached by its first run."""
+    can_confine: list[bool] = field(default_factory=list)
+    """Whether the supervisor starts in the verifier's image, cached once a grade has depended on it."""
 
     @cached_property
     def tests_text(self) -> str:

@@ -14,7 +14,7 @@ from temper.envs.harbor.errors import HarnessError
 from temper.envs.harbor.images import BuiltStep
 from temper.envs.harbor.services import Services
 from temper.envs.harbor.submission import VERIFIER_PATHS, CarriedFiles, links_to_verifier
-from temper.envs.harbor.verifier_tools import VerifierTools
+from temper.envs.harbor.verifier_tools import HARNESS_PATH, VerifierTools
 from temper.sandbox import (
     Backend,
     Change,
@@ -169,6 +169,7 @@ class Stager:
 
 async def run_as_root(sandbox: Sandbox, image: Image, command: str) -> None:
     """A back end without users need not know the argument `user`."""
+    command = f"PATH={HARNESS_PATH}; {command}"
     await (sandbox.run_apart(command, user="root") if image.user else sandbox.run_apart(command))
 
 

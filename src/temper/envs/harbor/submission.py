@@ -131,9 +131,11 @@ def _absolute(folder: str, path: str) -> str:
 
 
 def links_to_verifier(path: str, file: File) -> bool:
-    """Whether a link could reach the verifier's own files, and pass off an expected answer as the agent's."""
+    """Whether a link could pass off the verifier's files as the agent's, or the agent's as the verifier's."""
     if file.kind != "link":
         return False
+    if any(under(own, [path]) for own in VERIFIER_PATHS):
+        return True
     target = file.data.decode(errors="replace")
     place = _absolute(posixpath.dirname(path), target)
     parts = [part for part in target.split("/") if part not in ("", ".")]

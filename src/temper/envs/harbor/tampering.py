@@ -6,8 +6,10 @@ import posixpath
 import re
 import secrets
 import shlex
+import sys
 from collections.abc import Sequence
 from importlib import resources
+from importlib.util import MAGIC_NUMBER
 
 from temper.envs.harbor import confinement
 from temper.envs.harbor.autoload import TOOLS
@@ -15,18 +17,19 @@ from temper.envs.harbor.confinement.plan import HOME, LOG, PLAN
 from temper.envs.harbor.images import TEST_SCRIPT
 from temper.envs.harbor.installs import VENV
 from temper.envs.harbor.submission import CarriedFiles, absolute_paths_in
-from temper.envs.harbor.verifier_tools import tool_folders
+from temper.envs.harbor.verifier_tools import HARNESS_PATH, tool_folders
 from temper.sandbox import File, Files
 
 _WATCH_S = 0.25
 _PACKAGE = "temper_confinement"
 _MARSHAL_FORMAT = 4  # Every Python 3 since 3.4 reads it.
+_UNCHECKED_PYC = b"\1".ljust(12, b"\0")  # The header of PEP 552 for byte code that is not compared with its source.
 _MAX_NAMED = 50
 
 # Builtins only, unless a process outlives the script. Then its reward is set aside and a 0 put in its place, which
 # only a process that is after the reward would change. Such processes end before the reward is put back.
 _WATCHED = """\
-{script}; status=$? trusted=1 others={others}
+{script}; status=$? trusted=1 others={others} PATH={path}
 for path in /proc/[0-9]*; do (( ${{path#/proc/}} > $$ )) && others=1; done
 (( {check_signals} && status > 128 && status != 141 )) && trusted=
 for path in /logs/verifier{{,/reward.txt,/reward.json}}; do
@@ -84,6 +87,7 @@ def verifier_command(script: str, *, live: bool, written: Sequence[str] | None =
     pythons = " ".join(path for path in _PYTHONS if path not in (written or ()))
     return _WATCHED.format(
         script=TEST_SCRIPT if written is None else _SUPERVISED.format(pythons=pythons),
+        path=HARNESS_PATH,
         others="1" if live else "",
         kill_others=int(not live),
         check_signals=int(not re.search(r"(?m)^[^#\n]*\b(kill|wait)", script)),
@@ -113,6 +117,7 @@ def confinement_files(submission: CarriedFiles, written: Sequence[str], tests: F
         "tests": [path for path, file in tests.items() if file.kind == "file"],
         "read_only": ["/usr", VENV, *(folder for folder in tool_folders(autoload) if not folder.startswith("/usr/"))],
         "named": named[:_MAX_NAMED],
+        "instructions": submission.instructions.lower(),
         "tools": TOOLS,
         "scripts": set(re.findall(r"[\w-]+\.py\b", autoload.tests)),
         "has_patch": has_patch,
@@ -124,8 +129,19 @@ def confinement_files(submission: CarriedFiles, written: Sequence[str], tests: F
 
 @functools.cache
 def _package() -> Files:
-    modules = (each for each in resources.files(confinement).iterdir() if each.name.endswith(".py"))
-    return {f"{HOME}/{_PACKAGE}/{module.name}": File(module.read_bytes()) for module in modules}
+    """The modules, with byte code that spares a Python of our own version from compiling them at each grading."""
+    files: dict[str, File] = {}
+    for module in (each for each in resources.files(confinement).iterdir() if each.name.endswith(".py")):
+        path, source = f"{HOME}/{_PACKAGE}/{module.name}", module.read_bytes()
+        code = marshal.dumps(compile(source, path, "exec", dont_inherit=True, optimize=0))
+        cached = f"{HOME}/{_PACKAGE}/__pycache__/{module.name[:-3]}.{sys.implementation.cache_tag}.pyc"
+        files |= {path: File(source), cached: File(MAGIC_NUMBER + _UNCHECKED_PYC + code)}
+    return files
+
+
+def has_started(log: File | None) -> bool:
+    """Whether the supervisor ran."""
+    return bool(log and log.data)
 
 
 def logged_fault(log: File | None) -> str | None:

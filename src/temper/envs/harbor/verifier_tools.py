@@ -13,11 +13,21 @@ from temper.envs.harbor.confinement.plan import under
 from temper.envs.harbor.submission import VERIFIER_PATHS, absolute_paths_in
 from temper.sandbox import Change, File
 
+HARNESS_PATH = "/usr/bin:/bin"
+"""Where the harness finds the commands that it runs, unconfined, in the verifier's sandbox."""
+
 _FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec")
 _LIBRARY_FOLDERS = ("/lib", "/lib64", "/lib/*-linux-*", "/usr/lib", "/usr/lib/*-linux-*", "/usr/local/lib")
 _PACKAGE = re.compile(r"(?P<unit>.*/(?:site|dist)-packages/(?P<module>[^/.-]+)(?P<rest>[^/]*))(?P<inside>/.*)?")
 _STANDARD_LIBRARY = re.compile(r"(.*/lib(?:64)?/python\d\.\d+)/(?!(?:site|dist)-packages).*")
-_LOADER = re.compile(r"/etc/ld\.so\.(preload|cache)|.*/lib/python\d+\.zip|.*/bin/[^/]*(\._pth|pybuilddir\.txt)")
+_HARNESS_COMMAND = re.compile(r"(/usr)?/bin/(ln|mkdir|mv|rm|sleep|xargs)")
+# Python looks for its standard library beside its program, before it looks where that is installed.
+_LOADER = re.compile(
+    r"/etc/ld\.so\.(preload|cache)|.*/lib/python\d+\.zip"
+    r"|.*/bin/([^/]*\._pth|pybuilddir\.txt|lib(64)?/python\d\.\d+|Modules/Setup\.local)"
+)
+_NAMES_LIBRARIES = ("/etc/nsswitch.conf", "/etc/ssl/openssl.cnf")
+"""Settings that make bash or Python load the libraries which they name."""
 _IMPORT = re.compile(r"(?m)^\s*(?:from\s+(\w+)|import\s+([\w., ]+))")
 
 
@@ -53,7 +63,10 @@ class VerifierTools:
 
     @cached_property
     def suspects(self) -> list[Suspect]:
-        found = (self._suspect(path, change) for path, change in self._changes.items() if change != "folder")
+        changes = self._changes.items()
+        found = (
+            self._suspect(path, change) for path, change in changes if change != "folder" or _LOADER.fullmatch(path)
+        )
         return list(dict.fromkeys(filter(None, found)))
 
     @property
@@ -79,6 +92,11 @@ class VerifierTools:
             return None  # These are always left out.
         if _LOADER.fullmatch(path) or (name == "pyvenv.cfg" and folder not in self._venvs):
             return Suspect(path)
+        is_start_up = path == self._autoload.env.get("BASH_ENV") or (
+            path in _NAMES_LIBRARIES and path not in self._named
+        )
+        if is_start_up or _HARNESS_COMMAND.fullmatch(path):
+            return Suspect(path)
         if path in self._above or name == "pyvenv.cfg" or name in ("site-packages", "dist-packages"):
             return Suspect(path, (path,))
         if (package := _PACKAGE.fullmatch(path)) and (suspect := self._package(package)):
@@ -95,9 +113,13 @@ class VerifierTools:
             return Suspect(path)
         if name not in TOOLS and self._autoload.excludes(path, file, is_new=True):
             return Suspect(path, (f"!{path}",))
-        if not is_system or package or folder.endswith("bin") or under(path, self._named):
+        namesakes = tuple(f"{each}/{name}" for each in _LIBRARY_FOLDERS if ".so" in name)
+        if package or folder.endswith("bin") or (is_system and under(path, self._named)):
             return None
-        return Suspect(path, (path, *(f"{each}/{name}" for each in _LIBRARY_FOLDERS if ".so" in name)))
+        if is_system:
+            return Suspect(path, (path, *namesakes))
+        is_searched = folder in self._autoload.env.get("LD_LIBRARY_PATH", "").split(":")
+        return Suspect(path, namesakes) if namesakes and is_searched and path not in self._named else None
 
     def _command(self, path: str, is_system: bool) -> Suspect | None:
         """A command that the instruction is about is the agent's work, unless it is one of the common tools."""

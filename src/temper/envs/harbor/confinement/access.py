@@ -42,7 +42,8 @@ class Access:
         kind = type(value)
         if kind is str or kind.__name__ in ("PosixPath", "LocalPath"):
             text = str(value)
-            if text.startswith(f"{TESTS}/") and (path := os.path.abspath(text)) not in (TESTS, *self._given):
+            is_closed = text.startswith(f"{TESTS}/") or (len(text) < 4096 and self._plan.is_secret_copy(text))
+            if is_closed and (path := os.path.abspath(text)) not in (TESTS, *self._given):
                 self._given.add(path)
                 log("given", path)
         elif depth and kind in (list, tuple, dict) and len(value) <= 20:
@@ -76,8 +77,18 @@ class Access:
         place = os.path.realpath(name)
         is_given = not writes and under(place, self._given)
         is_closed = under(place, PRIVATE) or (writes and self._plan.is_read_only(place))
+        is_closed = is_closed or (self._plan.is_secret_copy(place) and (writes or not self._is_importing()))
         if is_closed and not is_given and self._stack.acts_for_submitted_code():
             raise PermissionError(13, "Permission denied", name)
+
+    def _is_importing(self) -> bool:
+        """A project's own code may load the project's tests, as Django's runner does."""
+        frame = self._stack.caller()
+        while frame and self._stack.origin(frame.f_code.co_filename) == "library":
+            if frame.f_code.co_name in ("get_code", "_rewrite_test"):  # Python's loader, and pytest's.
+                return True
+            frame = frame.f_back
+        return False
 
     def _on_move(self, source: Any, target: Any, *_: Any) -> None:
         self._check(source, writes=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .plan import HOME, PRIVATE, TESTS, Plan, under
+from .plan import HOME, TESTS, Plan, under
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,14 +56,19 @@ class Command:
         first, origin = self._first_file(arguments)
         return not (origin == "tests" and first.endswith(_CODE + _BUILT_CODE))
 
+    def may_run_tests(self) -> bool:
+        """Whether it is a build tool or a project's test runner, which needs the tests that lie in the project."""
+        is_tool = self.name in _RUNNERS and self._first_file(self.words[1:])[1] != "submitted"
+        return is_tool or any("test" in os.path.basename(word) for word in self.words)
+
     def given(self) -> list[str]:
-        """The verifier's files that the command line or a variable names, or in which the command starts."""
+        """The paths that the command line or a variable names, and the folder in which the command starts."""
         values = [pair.partition("=")[2] for pair in self._env if pair.partition("=")[0] not in _NOT_INPUTS]
         parts = [part for word in self.words for part in (word, *word.translate(_SEPARATORS).split())]
         parts += [part[2:] for part in parts if part[:1] == "-" and part[2:3] == "/"]  # As in -I/tests/include.
         paths = {self._resolved(part) for part in parts[:_MAX_WORDS] if 0 < len(part) < 4096}
         paths |= {self._resolved(value) for value in (*values, self._folder) if value[:1] == "/"} - {TESTS}
-        return [path for path in paths if under(path, PRIVATE) and not under(path, [HOME])]
+        return [path for path in paths if not under(path, [HOME])]
 
     def _shell_does(self, arguments: list[str]) -> bool:
         for index, word in enumerate(arguments):

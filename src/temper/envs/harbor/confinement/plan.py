@@ -23,6 +23,7 @@ MARK = 10**15 + 1
 _STARTED, _RAN = f"{HOME}/started", f"{HOME}/ran"
 _HASHED_FILES, _HASHED_BYTES = 300, 1 << 20
 _COARSE_CLOCK = 5  # The clock from which files get their times.
+_TEST_CODE = (".py", ".js", ".ts", ".sh", ".rb", ".pl")
 _TEST_WORDS = ("test", "check", "verif", "grad", "valid", "eval", "scor", "bench")
 
 
@@ -31,9 +32,9 @@ def under(path: str, roots: Iterable[str]) -> bool:
 
 
 def _digest(data: bytes) -> bytes:
-    import hashlib
+    from _blake2 import blake2b  # hashlib would load OpenSSL, which takes several milliseconds.
 
-    return hashlib.sha256(data).digest()
+    return blake2b(data).digest()
 
 
 def _read(path: str) -> bytes:
@@ -67,6 +68,8 @@ class Plan:
         """Whose a copied file is, by its size and digest."""
         self._patched: list[str] = fields.setdefault("patched", [])
         """The ends of the paths that submitted patches change."""
+        self.patched_tests: list[str] = fields.setdefault("patched_tests", [])
+        """The paths that the verifier's own patches change."""
 
     def _is_own(self, path: str) -> bool:
         return under(path, self.read_only) and not any(under(folder, [path]) for folder in self.read_only)
@@ -78,8 +81,12 @@ class Plan:
         for origin, paths in groups.items():
             for data in filter(None, map(_read, paths[:_HASHED_FILES])):
                 self._contents.setdefault(len(data), {})[_digest(data)] = origin
-                if origin == "submitted" and b"\n+++ b/" in data:
-                    self._patched += [os.fsdecode(line[5:]) for line in data.split(b"\n") if line[:6] == b"+++ b/"]
+                lines = data.split(b"\n") if b"\n+++ b/" in data else []
+                ends = [os.fsdecode(line[5:]) for line in lines if line[:6] == b"+++ b/"]
+                if origin == "submitted":
+                    self._patched += ends
+                else:
+                    self.patched_tests += [self.workdir.rstrip("/") + end for end in ends]
         with open(PLAN, "wb") as file:
             file.write(marshal.dumps(self._fields))
 
@@ -99,7 +106,19 @@ class Plan:
             return "tests" if _has_a_tests_name(path) or self._is_checker(path) else "task"
         if copied := self._copy_of(path, status.st_size):
             return copied
-        return "submitted" if self._may_be_patched(path) or is_after_submitted_code(status) else "tests"
+        is_late = is_after_submitted_code(status) and not self.is_secret_copy(path)  # Moving one back changes its time.
+        return "submitted" if self._may_be_patched(path) or is_late else "tests"
+
+    def is_secret_copy(self, path: str) -> bool:
+        """Whether the file holds tests or expected values from /tests. Inputs are copied too, so its name decides."""
+        name = os.path.basename(path).lower()
+        if name.endswith(_TEST_CODE):
+            is_secret = name.startswith(("test_", "test.", "tests.")) or "_test." in name or ".test." in name
+        else:
+            is_secret = ("expect" in name or "golden" in name) and name not in self._fields["instructions"]
+        if not is_secret or os.path.islink(path) or not os.path.isfile(path):
+            return False
+        return path in self.patched_tests or self._copy_of(path, os.path.getsize(path)) == "tests"
 
     def _is_checker(self, path: str) -> bool:
         """A project's own modules have names such as validate.py too, and submitted code may import those."""

@@ -8,6 +8,7 @@ import stat
 
 from . import landlock
 from .commands import Command, program_name
+from .copies import MovedCopies
 from .plan import (
     MARK,
     PRIVATE,
@@ -34,6 +35,7 @@ class Supervisor:
         self._execs: dict[int, tuple[int, ...]] = {}
         """The arguments of the execve that each bash is in."""
         self._confined: set[int] = set()
+        self._copies = MovedCopies()
         self._exited: set[str] = set()
         """The traced processes that ended by themselves, and not by a signal."""
 
@@ -70,6 +72,8 @@ class Supervisor:
             command = self._script_without_interpreter(tracee)
         elif signal == _SIGCHLD and (ended := {each for each in self._confined if not _is_running(each)}):
             self._confined -= ended
+            if not self._confined:
+                self._copies.put_back()
             self._search_for_traps()
         if command and self._confine_if_submitted(tracee, command):
             return
@@ -100,7 +104,7 @@ class Supervisor:
         return Command(self._plan, program, words, env, _link(pid, "cwd") or self._plan.workdir, _link(pid, "fd/0"))
 
     def _confine_if_submitted(self, tracee: Tracee, command: Command) -> bool:
-        if any(str(MARK) in text for text in _fields(tracee.pid, "limits")):
+        if is_marked := any(str(MARK) in text for text in _fields(tracee.pid, "limits")):
             given = logged("given")  # Submitted code wrote this command line.
             self._exited.add(str(tracee.pid))  # If this process was running the tests, it no longer is.
         elif command.runs_submitted_code():
@@ -110,10 +114,16 @@ class Supervisor:
         if command.name != "git":  # Verifiers use git to put their tests in place.
             note_submitted_code()
         named = [path for path in self._plan.named if path.startswith(f"{TESTS}/")]
-        landlock.confine(tracee, self._plan, [*given, *named])
+        if is_marked or not command.may_run_tests():
+            self._copies.move_away(self._secret_copies() - {*given})
+        landlock.confine(tracee, self._plan, [path for path in (*given, *named) if under(path, PRIVATE)])
         self._confined.add(tracee.pid)
         self._is_bash.pop(tracee.pid, None)
         return True
+
+    def _secret_copies(self) -> set[str]:
+        paths = [entry.path for entry in _entries([self._plan.workdir, "/tmp"])] + self._plan.patched_tests
+        return {path for path in filter(self._plan.is_secret_copy, paths) if not under(path, PRIVATE)}
 
     def _search_for_traps(self) -> None:
         """Landlock cannot keep a program from changing a file's mode, or from leaving things for the verifier."""
@@ -124,7 +134,7 @@ class Supervisor:
         if not os.access(TESTS, os.R_OK | os.X_OK):
             log("fault", f"submitted code made {TESTS} unreadable")
         for entry in _entries([plan.workdir, "/tmp", *(path for path in plan.named if not plan.is_read_only(path))]):
-            is_link = entry.is_symlink() and not under(entry.path, PRIVATE)
+            is_link = entry.is_symlink() and not under(entry.path, PRIVATE) and entry.path not in self._copies.places
             if is_link and _is_new(entry.path) and under(os.path.realpath(entry.path), PRIVATE):
                 log("fault", f"submitted code made {entry.path} a link to the verifier's files")
         for path in (_PRELOAD, *(f"{folder}/{tool}" for folder in os.get_exec_path() for tool in plan.tools)):
