@@ -25,6 +25,7 @@ METHODS = {
     "gspo": {"algorithm": {"name": "rloo", "group_size": 2, "loss": "gspo", "entropy_coef": 0.1}},
     "one token": SAO,
     "8 bits": SAO | {"precision": "8bit", "algorithm": {"kl_coef": 0.5}},
+    "8-bit lora": SAO | {"precision": "8bit", "lora": {"rank": 3, "targets": ["all-linear", "experts"]}},
 }
 FAMILIES = {"qwen2": {}, "qwen3_moe": {}, "glm_moe_dsa": {"num_hidden_layers": 3, "index_topk_pattern": "FFS"}}
 FAMILIES |= {"gemma4": gemma4.EVERY_PART, "glm5_next": glm5_next.DIVISIBLE}
@@ -37,6 +38,7 @@ CASES = {
     "fsdp, an idle rank": (2, "qwen2", "one token", {}),
     "fsdp, muon": (2, "glm_moe_dsa", "muon", {}),
     "fsdp, lora": (2, "glm_moe_dsa", "lora", {}),
+    "fsdp, 8-bit lora": (2, "glm_moe_dsa", "8-bit lora", {}),
     "an episode's ratio across ranks": (2, "qwen2", "gspo", {"context": 2}),
     "biases": (2, "qwen2", "sao", {"tensor": 2}),
     **{
@@ -55,13 +57,13 @@ CASES = {
     "all, qwen3_moe": (4, "qwen3_moe", "bootstrapped", ALL),
     **{
         f"all, {method}": (4, "glm_moe_dsa", method, ALL)
-        for method in ("sao", "muon", "full", "lora", "one token", "8 bits")
+        for method in ("sao", "muon", "full", "lora", "one token", "8 bits", "8-bit lora")
     },
 }
 SLOW = {
     *("four contexts", "expert and context", "adapters on experts", "qwen3_moe, context", "qwen3_moe, tensor"),
     *(f"all, {family}" for family in ("gemma4", "glm5_next", "gpt_oss", "qwen3_5_moe", "qwen3_moe")),
-    *(f"all, {method}" for method in ("full", "lora", "one token")),
+    *(f"all, {method}" for method in ("full", "lora", "one token", "8-bit lora")),
 }
 MARKED = {name: pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES}
 
@@ -162,6 +164,16 @@ def test_a_rank_holds_its_share_and_nothing_gathered_between_steps(trained, case
     assert max(shares) < 1.03 * whole / len(ranks)
     biases = 2 * 8 * 4 * (case != "fsdp")  # Every rank keeps the routers' biases.
     assert [rank["resident"] for rank in ranks] == [biases] * len(ranks)
+
+
+@pytest.mark.parametrize("case", ["fsdp, lora", "fsdp, 8-bit lora"])
+def test_a_frozen_base_is_sharded_as_the_forward_pass_reads_it(trained, case):
+    shares = [rank["frozen"] for rank in trained[case][2]]
+    quantized = [name for name, (_, _, is_quantized) in shares[0].items() if is_quantized]
+    assert any(".experts." in name for name in quantized) == ("8-bit" in case)
+    for name, (_, shape, _) in shares[0].items():
+        held = sum(share[name][0] for share in shares) / shape.numel()
+        assert 1 < held < 1.6 if name in quantized else held == 2, name  # Tiny matrices are padded much.
 
 
 def test_a_checkpoint_resumes_under_any_other_layout(trained):

@@ -47,14 +47,16 @@ def test_a_ranks_memory_is_what_paper_gives(llama):
     assert parts["actor and its optimizer"] == 16 * (4 * LAYER + outside) // 4 and "critic" not in parts
 
 
-def test_sharded_lora_counts_fp32_shards_of_the_frozen_actor_and_critic(llama):
-    overrides, outside = ["lora.rank=1", "critic.layers=4"], 2 * 64_000 + 64
+@pytest.mark.parametrize(("precision", "each"), [("bf16", 2), ("8bit", 1 + 4 / 128)])
+def test_sharded_lora_counts_the_frozen_actor_and_critic_as_the_forward_pass_reads_them(llama, precision, each):
+    overrides, outside = ["lora.rank=1", "critic.layers=4", f"precision={precision}"], 2 * 64_000 + 64
     parts = api.plan(
         llama, overrides, hardware="h100", layout={"trainers": 4}, steps=range(1)
     ).best.trainer_memory.parts
     adapters = 4 * (2 * (64 + 64) + 2 * (64 + 32) + 3 * (64 + 128))
-    assert parts["actor and its optimizer"] == (4 * (4 * LAYER + outside) + 16 * adapters) // 4
-    assert parts["critic"] >= 4 * (4 * LAYER + 64_000) // 4
+    layers, unpacked = 4 * (each * (LAYER - 128) + 2 * 128), 2 * 2 * 128 * 64 * (precision == "8bit")
+    assert parts["actor and its optimizer"] == (layers + 2 * outside + 16 * adapters) // 4 + unpacked
+    assert parts["critic"] == (layers + 2 * 64_000 + 12 * 4 * 3 * (64 + 128)) // 4
 
 
 class Linear:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from temper import kernels
 from temper.parallel.mesh import Mesh, join_ranks
-from temper.parallel.ranks import Shard, is_sharded
+from temper.parallel.ranks import Shard, is_sharded, local
 from temper.run.build.trainers import open_rank
 from temper.train.data_parallel import split_episodes
 from temper.train.fsdp import shard_rows
@@ -52,6 +52,8 @@ def train(recipe, episodes, restore=None, save=None, export=None):
         result["later"] = trainer.logprobs(segments)
         result["resident"] = sum(one.nbytes for w in weights for one in w.cached_tensors())
         result["resident"] += sum(one.nbytes for one in trainer.actor.model.parameters() if not is_sharded(one))
+        frozen = [w for w in weights if w.master is not None and not w.master.requires_grad]
+        result["frozen"] = {w.name: (local(w.master).nbytes, w.shape, w.is_quantized) for w in frozen}
         return result | {"gradients": gradients, "after": _copied(trainer.state())}
 
 

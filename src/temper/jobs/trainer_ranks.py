@@ -121,7 +121,7 @@ class _Rank:
         else:
             model, free = LanguageModel(checkpoint.config), kernels.free_memory(device)
             free = free if device.type == "cuda" else mesh.world.share_of_node(free)
-            shard = {"fp32 shards": 4 * model.size() // layout.ranks}
+            shard = {"shards": (4 if self._autograd else 2) * model.size() // layout.ranks}
             check_fits(f"each rank of {name}", shard, "More trainers need less each.", free)
             shard_model(model, Role.TRAINED if self._autograd else Role.FORWARD, checkpoint.tensors, {}, mesh, device)
         self._actor = Actor(model, TrainerConfig(), temperature, mesh)

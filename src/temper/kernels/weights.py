@@ -4,7 +4,8 @@ Engine and trainer both compute with the packed copy, which is why they agree. A
 the parameter, `master`. The packed copy is made again whenever the master has changed in place. Torch does not count
 a write through `.data` or by a kernel, so such a write must be followed by `torch.autograd.graph.increment_version`.
 
-A weight that does not train has only its packed copy. Under FSDP2 every weight has only its master.
+A weight that does not train has only its packed copy. Under FSDP2 every weight has only its master. If such a weight
+does not train, that master is bf16, or in 8 bits it is the bytes of the packed copy.
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,6 +41,7 @@ class PackedForm(NamedTuple):
 
 
 PLAIN = PackedForm()
+_META = torch.device("meta")
 _FP32_VECTORS = (
     *("e_score_correction_bias", "A_log", "dt_bias"),
     *("hc_attn_base", "hc_attn_scale", "hc_ffn_base", "hc_ffn_scale"),
@@ -90,6 +92,10 @@ class Weight(nn.Module):
         return self.packed_dtype.itemsize == 1
 
     @property
+    def is_master_packed(self) -> bool:
+        return self.master is not None and self.master.dtype is torch.uint8
+
+    @property
     def keeps_scales(self) -> bool:
         return self._frozen is not None
 
@@ -128,7 +134,12 @@ class Weight(nn.Module):
     def allocate_for_sharding(self, role: Role, device: torch.device) -> None:
         """Makes a master on the meta device and no cache, so that each op packs what FSDP2 has just gathered."""
         self._prepare(role, device)
-        self.master = nn.Parameter(torch.empty(self.local_shape, device="meta"), requires_grad=role is Role.TRAINED)
+        master = torch.empty(self.local_shape, device=_META)
+        if role is not Role.TRAINED:
+            master = (
+                self._new_packed(PLAIN, _META).view(torch.uint8).flatten() if self.is_quantized else master.bfloat16()
+            )
+        self.master = nn.Parameter(master, requires_grad=role is Role.TRAINED)
 
     def borrow(self, lender: Self) -> None:
         """In place of `allocate`: shares the packed copies of a weight that does not train."""
@@ -164,14 +175,20 @@ class Weight(nn.Module):
             return self.packed(form._replace(transposed=False)).mT
         if (master := self.master) is not None:
             if not self._cache:  # FSDP2 holds the master, and frees it after this layer.
-                if self.packs_own_rows and not self.ops.COPIES_TRANSPOSES and master.dtype is self.packed_dtype:
-                    return master.detach().view(self._new_packed(form, torch.device("meta")).shape)
-                self._pack([master.detach()], form, out := self._new_packed(form, master.device))
-                return out
+                is_plain = self.packs_own_rows and not self.ops.COPIES_TRANSPOSES and master.dtype is self.packed_dtype
+                if is_plain or self.is_master_packed:
+                    layout = self._new_packed(form, _META)
+                    return master.detach().view(layout.dtype).view(layout.shape)
+                return self.pack(master.detach(), form)
             if master._version != self._cached_version:  # Torch counts every change that is made in place.
                 self._fill_cache([master.detach()])
                 self._cached_version = master._version
         return self._cache[form]
+
+    def pack(self, rows: Tensor, form: PackedForm = PLAIN) -> Tensor:
+        """A new packed copy, from all of the rows that this rank computes with."""
+        self._pack([rows], form, out := self._new_packed(form, rows.device))
+        return out
 
     def cached_tensors(self) -> list[Tensor]:
         return list(self._cache.values())

@@ -1,5 +1,7 @@
 """Shards a model's fp32 masters with FSDP2, which gathers one layer at a time in bf16.
 
+A weight that does not train is sharded as the forward pass reads it: in bf16, or as its packed 8-bit copy.
+
 A weight that expert or tensor parallelism divides is never gathered whole. Each part is a parameter of its own, which
 is sharded over the ranks that compute with that part.
 """
@@ -62,10 +64,26 @@ def shard_model(
     for weight in model.weights():
         if weight.master is None or not is_sharded(weight.master):
             weight.load(tensors)
-            continue
-        for name, (rows, start, _) in _shards(weight):
-            end = start + len(rows)
-            rows.copy_(adapters[name][start:end] if name in adapters else tensors.rows(name, start, end))
+        elif weight.is_master_packed:
+            _load_packed(weight, tensors)
+        else:
+            for name, (rows, start, _) in _shards(weight):
+                end = start + len(rows)
+                rows.copy_(adapters[name][start:end] if name in adapters else tensors.rows(name, start, end))
+
+
+def _load_packed(weight: Weight, tensors: StoredTensors) -> None:
+    """A packed copy is not laid out by rows, so the ranks pool the rows that they read, and each keeps its bytes."""
+    assert weight.master is not None
+    replicas, shard = Ranks.sharing(weight.master), local(weight.master)
+    rows = weight.ranks.rows(weight.shape[0])
+    share = replicas.rows(len(rows))
+    slices = weight.slices(rows[share.start : share.stop])
+    parts = [tensors.rows(name, part.start, part.stop).bfloat16() for name, part in slices.items()]
+    own = torch.cat([torch.empty(0, weight.shape[1], dtype=torch.bfloat16), *parts]).to(shard.device)
+    packed = weight.pack(replicas.all_gather(own, replicas.row_counts(len(own)))).view(torch.uint8).flatten()
+    kept = replicas.rows(len(packed))
+    shard.copy_(packed[kept.start : kept.stop])
 
 
 def shard_rows(parameter: Tensor, divided_among: Ranks) -> range:
@@ -97,5 +115,5 @@ def _shards(weight: Weight) -> Iterator[tuple[str, Shard]]:
 def _keep_gradients_in_fp32(module: nn.Module, _: object) -> None:
     """Autograd would round the gradient of a gathered bf16 parameter to bf16."""
     for parameter in module.parameters():
-        if parameter.dtype is torch.bfloat16:
+        if parameter.requires_grad and parameter.dtype is torch.bfloat16:
             parameter.grad_dtype = torch.float32

@@ -34,10 +34,10 @@ Sizes = Mapping[Role, int]
 """The bytes for each parameter of a role."""
 
 # Every weight is packed in bf16 for the forward pass, and on a CPU also transposed for the backward pass. A trained
-# one adds an fp32 master, a gradient and two moments. FSDP2 keeps fp32 shards, frozen or not, and no packed copies.
+# one adds an fp32 master, a gradient and two moments. FSDP2 keeps no packed copies, and a frozen shard is bf16.
 _CPU_BYTES: Sizes = {Role.FORWARD: 2, Role.FROZEN: 4, Role.TRAINED: 20}
 _GPU_BYTES: Sizes = {Role.FORWARD: 2, Role.FROZEN: 2, Role.TRAINED: 18}
-_SHARD_BYTES: Sizes = {Role.FORWARD: 4, Role.FROZEN: 4, Role.TRAINED: 16}
+_SHARD_BYTES: Sizes = {Role.FORWARD: 2, Role.FROZEN: 2, Role.TRAINED: 16}
 _BF16: Sizes = dict.fromkeys(Role, 2)
 _GRADIENT: Sizes = {Role.TRAINED: 4}
 _LOGIT_BYTES, _GPU_HEAD_ROWS, _CPU_HEAD_ROWS = 10, 1024, 160
@@ -79,16 +79,25 @@ class Parameters(Counter[tuple[Role, str, int]]):
 def model_bytes(model: Model, role: Roles, *, gpu: bool = False) -> int:
     sizes = _GPU_BYTES if gpu else _CPU_BYTES
     in_bf16 = sum(weight.local_shape.numel() * sizes[role_of(weight, role)] for weight in model.weights())
-    return in_bf16 - _saved_by_8_bits(model.weights(), role, gpu=gpu)
+    return in_bf16 - _saved_by_8_bits(model.weights(), role, gpu=gpu).alone
 
 
-def _saved_by_8_bits(weights: Iterable[Weight], role: Roles, *, gpu: bool) -> int:
-    """A matrix's codes and scales take the place of its bf16 copy, and of any transposed one."""
-    saved = 0.0
+class _Saved(NamedTuple):
+    """Bytes in one process, and in all ranks of a sharded trainer together."""
+
+    alone: int
+    sharded: int
+
+
+def _saved_by_8_bits(weights: Iterable[Weight], role: Roles, *, gpu: bool) -> _Saved:
+    """A matrix's codes and scales take the place of its bf16 copy, of any transposed one, and of frozen shards."""
+    alone = sharded = 0.0
     for weight in weights:
         if (size := packed_bytes(weight, gpu=gpu)) < 2:
-            saved += weight.local_shape.numel() * ((2 if gpu or role_of(weight, role) is Role.FORWARD else 4) - size)
-    return int(saved)
+            count, own = weight.local_shape.numel(), role_of(weight, role)
+            alone += count * ((2 if gpu or own is Role.FORWARD else 4) - size)
+            sharded += 0 if own is Role.TRAINED else count * (2 - size)
+    return _Saved(int(alone), int(sharded))
 
 
 class TrainerMemory:
@@ -99,14 +108,18 @@ class TrainerMemory:
         actor, role = build_policy(model, recipe.lora)
         self._models = {ACTOR: Parameters.of(actor.weights(), role)}
         self._saved = {ACTOR: _saved_by_8_bits(actor.weights(), role, gpu=gpu)}
-        quantized = (Parameters.of([weight], role) for weight in actor.weights() if packed_bytes(weight, gpu=gpu) < 2)
+
+        def is_quantized(weight: Weight) -> bool:
+            return packed_bytes(weight, gpu=gpu) < 2
+
+        quantized = (Parameters.of([weight], role) for weight in filter(is_quantized, actor.weights()))
         self._quantized = list({frozenset(weight.items()): weight for weight in quantized}.values())
         if isinstance(recipe.algorithm, SaoConfig):
             critic = ValueModel(model, recipe.critic, recipe.lora)
             self._models[CRITIC] = Parameters.of(critic.backbone.weights(), critic.role)
             self._saved[CRITIC] = _saved_by_8_bits(critic.backbone.weights(), critic.role, gpu=gpu)
-        layers = [Parameters.of(weights_of(layer), role) for layer in actor.layers]
-        self._layers = list({frozenset(layer.items()): layer for layer in layers}.values())
+        layers = {frozenset(Parameters.of(own, role).items()): own for own in map(weights_of, actor.layers)}.values()
+        self._layers = [(Parameters.of(own, role), Parameters.of(filter(is_quantized, own), role)) for own in layers]
         trained = (
             weight for layer in actor.layers for weight in weights_of(layer) if role_of(weight, role) is Role.TRAINED
         )
@@ -121,8 +134,9 @@ class TrainerMemory:
         """The bytes of each part at the peak of a step. `longest` is the most tokens in a sequence, if known."""
         parts = self.at_rest(ranks)
         parts[ACTOR] += self._models[ACTOR].bytes(_GRADIENT) // ranks  # The critic's has been freed by then.
-        # The backward pass makes one 8-bit matrix at a time bf16. A CPU goes through fp32, and FSDP2 keeps no codes.
-        unpacked = dict.fromkeys(Role, (2 if self.gpu else 6) + (ranks > 1))
+        # The backward pass makes one 8-bit matrix at a time bf16. A CPU goes through fp32.
+        unpacked = dict.fromkeys(Role, 2 if self.gpu else 6)
+        unpacked[Role.TRAINED] += ranks > 1  # FSDP2 gathers it in bf16, so its codes are made anew.
         parts[ACTOR] += max((weight.bytes(unpacked, degrees) for weight in self._quantized), default=0)
         if self._teachers:  # The store needs room for one at a time.
             parts[TEACHER] = max(teacher.bytes(_BF16, degrees) for teacher in self._teachers)
@@ -144,7 +158,8 @@ class TrainerMemory:
             sizes = _SHARD_BYTES if ranks > 1 else _GPU_BYTES if self.gpu else _CPU_BYTES
             borrows = name == CRITIC and recipe.lora and ranks == 1  # The frozen weights are then the actor's.
             sizes = ({} if borrows else dict(sizes)) | {Role.TRAINED: sizes[Role.TRAINED] - 12 + moments}
-            parts[name] = parameters.bytes(sizes) // ranks - (0 if borrows or ranks > 1 else self._saved[name])
+            saved = self._saved[name].sharded if ranks > 1 else 0 if borrows else self._saved[name].alone
+            parts[name] = (parameters.bytes(sizes) - saved) // ranks
         return parts
 
     def offloaded(self, ranks: int) -> int:
@@ -168,8 +183,9 @@ class TrainerMemory:
         # The embedding and the head stay gathered, and the head's gradient waits for the embedding's.
         outside = self._outside.bytes(_BF16) + head_gradient
         yield outside + (0 if self.gpu else 4 * head), active.at_head + logits
-        for layer in self._layers:
-            weights, gradient = layer.bytes(_BF16, degrees), layer.bytes(_GRADIENT, degrees)
+        for layer, quantized in self._layers:
+            weights = layer.bytes(_BF16, degrees) - quantized.bytes({Role.FROZEN: 1}, degrees)
+            gradient = layer.bytes(_GRADIENT, degrees)
             # FSDP2 has fetched the next layer, and still holds the gradient of the one before.
             yield outside + 2 * weights + gradient, active.in_mlp
             yield outside + 2 * weights + 2 * gradient, active.in_attention
