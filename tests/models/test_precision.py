@@ -16,6 +16,8 @@ from temper.generation import Request, Sampling
 from temper.kernels import Role
 from temper.kernels.metadata import FP8
 from temper.kernels.quantization import dither, quantize, rounded
+from temper.models.lora import DOWN, UP, LoraConfig
+from temper.models.precision import AsComputed
 from temper.recipe.schema import Recipe
 from temper.run.build.memory import model_bytes
 from temper.run.build.models import load_engine, load_model, open_any_model, open_model
@@ -23,10 +25,13 @@ from temper.serve.config import ServeConfig
 from temper.settings import validated
 from temper.storage.episodes import episode_of
 from temper.storage.identity import differences
-from temper.train.actor import Actor
+from temper.train.actor import Actor, build_policy
 from temper.train.config import TrainerConfig
+from temper.train.export import _export_alone
 from tests.models.families.gemma4 import EVERY_PART
 from tests.support.models import (
+    CPU,
+    VARIANTS,
     add_parts,
     random_tokens,
     reference,
@@ -104,7 +109,7 @@ def test_a_run_is_exact_and_exports_what_it_measured(tmp_path, monkeypatch, lora
     table, matrix = "model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight"
     assert saved[table].equal(rounded(base[table] if lora else saved[table], torch.int8).float())
     assert not saved[table].equal(base[table])
-    assert saved[matrix].equal(rounded(saved[matrix], torch.int8).float()) != lora
+    assert saved[matrix].equal(rounded(saved[matrix], torch.int8).float())
 
 
 def test_an_fp8_checkpoint_is_requantized_on_a_cpu_and_its_scales_can_be_sent(tmp_path):
@@ -132,6 +137,43 @@ def test_weights_that_were_stored_in_8_bits_follow_small_updates_from_the_start(
     dither(shard := stored[50:].clone(), 50, 7, dtype, None if scales is None else scales[50:])
     dither(untouched := fresh.clone(), 0, 7, dtype, scales)
     assert shard.equal(master[50:]) and untouched.equal(fresh)
+
+
+@pytest.mark.parametrize(("dtype", "is_fp8_file"), [(torch.int8, False), (FP8, False), (FP8, True)])
+def test_a_merged_model_keeps_a_small_update_when_it_runs_in_8_bits(tmp_path, dtype, is_fp8_file):
+    """The next stage of a recipe starts from it."""
+    source = save_tiny(tmp_path / "model", num_hidden_layers=1, intermediate_size=4000)
+    if is_fp8_file:
+        save_as_fp8(source, (8, 128))
+    checkpoint, lora, module = open_model(source, "8bit"), LoraConfig(rank=1, alpha=1), "model.layers.0.mlp.up_proj"
+
+    def as_computed(checkpoint):
+        weights = build_policy(checkpoint.config, None)[0].weights()
+        for weight in weights:
+            weight.choose_dtype(dtype, CPU)
+        return weights, AsComputed(weights, checkpoint.tensors)[f"{module}.weight"].float()
+
+    def exported(size):
+        adapters = {module + UP: signs[:, :1] * size, module + DOWN: signs[:1]}
+        (out := tmp_path / f"merged-{size}").mkdir()
+        _export_alone(weights, adapters, checkpoint, lora, out)
+        merged = open_model(out, "8bit")
+        assert ("quantization_config" in merged.raw_config) == is_fp8_file
+        return as_computed(merged)[1]
+
+    weights, base = as_computed(checkpoint)
+    signs, size = torch.randn(base.shape, generator=torch.Generator().manual_seed(0)).sign(), float(base.std()) / 500
+    assert exported(0).equal(base)
+    assert ((exported(size) - base) * signs[:, :1] * signs[:1]).mean() == pytest.approx(size, rel=0.15)
+
+
+@pytest.mark.slow
+def test_a_fork_is_refused_a_precision_that_fuses_other_matrices(tmp_path):
+    family, sizes = VARIANTS["qwen3_next"]
+    project = Project(tmp_path, save_word_model(tmp_path / "model", family=family, **sizes))
+    project.train("steps=1", "algorithm.name=grpo", "algorithm.group_size=2")
+    with pytest.raises(InputError, match='must keep precision = "bf16"'):
+        api.train(project.recipe, tmp_path / "fork", ["precision=8bit"], fork_from=project.out / "final")
 
 
 def test_the_plan_counts_the_bytes_that_a_frozen_base_takes(tmp_path):

@@ -23,6 +23,7 @@ CASES = {
     "fp8": ("fp8", {"parallel": DIVIDED}),
     "8 bits": ("fp8", {"precision": "8bit", "parallel": DIVIDED}),
     "lora on fp8 experts": ("fp8", {"lora": LORA | {"targets": ["all-linear", "experts"]}, "parallel": DIVIDED}),
+    "lora in 8 bits": ("attached", {"lora": LORA, "precision": "8bit"}),
     "towers and fp32 vectors": ("glm5_next", {"parallel": DIVIDED}),
     "lora on interleaved experts": ("gpt_oss", {"lora": LORA | {"targets": ["experts"]}, "parallel": DIVIDED}),
     "lora merged in fp32": ("fused", {"lora": LORA, "parallel": DIVIDED}),

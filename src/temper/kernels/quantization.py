@@ -74,6 +74,16 @@ def rounded(rows: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> T
     return dequantize(*quantize(rows, dtype, scales))
 
 
+def rounded_stochastically(rows: Tensor, seed: int, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
+    """Like `rounded`, but a value between two codes takes one at random, so that it stays the same on average."""
+    codes, scales = quantize(rows, dtype, scales)
+    near, largest = dequantize(codes, scales), LARGEST_CODE[dtype]
+    left = rows.bfloat16().float() - near
+    far = dequantize((codes.float() + _step(codes, left.sign())).clamp_(-largest, largest), scales)
+    draws = torch.rand(rows.shape, generator=torch.Generator().manual_seed(seed))
+    return far.where(draws * (far.float() - near).abs() < left.abs(), near)
+
+
 def dither(master: Tensor, first_row: int, seed: int, dtype: torch.dtype, scales: Tensor | None = None) -> None:
     """Spreads the values of rows that were stored in 8 bits evenly over the intervals that round to their codes.
 
@@ -95,12 +105,16 @@ def dither(master: Tensor, first_row: int, seed: int, dtype: torch.dtype, scales
 
 def _edge(codes: Tensor, scales: Tensor, side: int) -> Tensor:
     """Where the next code below or above begins. A value is first rounded to bf16, so that is between two of those."""
-    values = codes.float()
-    step: Tensor | float = 1.0
-    if codes.dtype is FP8:  # It has eight codes for each power of two, down to 2^-6.
-        step = torch.exp2((values + side * values.abs() / 64).abs().clamp(min=2**-6).frexp()[1] - 4)
-    middle = (values + side * step / 2) * scales
+    middle = (codes.float() + _step(codes, side) / 2) * scales
     return (middle.view(torch.int32) & -0x10000 | 0x8000).view(torch.float32)
+
+
+def _step(codes: Tensor, side: Tensor | int) -> Tensor | int:
+    """The way from a code to the next one below or above. FP8 has eight for each power of two, down to 2^-6."""
+    if codes.dtype is not FP8:
+        return side
+    beside = codes.float() + side * codes.float().abs() / 64
+    return side * torch.exp2(beside.abs().clamp(min=2**-6).frexp()[1] - 4)
 
 
 def _blocks(rows: Tensor) -> Tensor:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from temper.kernels import Experts, Matrix, Weight
 from temper.kernels.metadata import FP8, SCALE_BLOCK
-from temper.kernels.quantization import Quantization, rounded
+from temper.kernels.quantization import Quantization, rounded, rounded_stochastically
 from temper.models.base import is_projection
 from temper.models.config import ModelConfig
 from temper.models.lora import MergedWeights
+from temper.seeds import derive_seed
 
 _SENSITIVE = {
     *("in_proj_a", "in_proj_b", "in_proj_ba", "b_proj", "f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj"),
@@ -39,25 +40,26 @@ def packed_bytes(weight: Weight, *, gpu: bool) -> float:
 class AsComputed(Mapping[str, Tensor]):
     """The `changed` tensors and all that are quantized, with the values that the forward pass gives them.
 
-    A matrix with an adapter merged into it is not rounded, since that would undo most of the update.
+    A matrix with an adapter merged into it is rounded at random, since the nearest code would undo a small update.
     """
 
     def __init__(
         self, weights: Iterable[Weight], stored: Mapping[str, Tensor], changed: Mapping[str, Tensor] | None = None
     ) -> None:
         self._stored, self._changed = stored, changed or {}
-        merged = changed if isinstance(changed, MergedWeights) else ()
-        quantized = {name: weight for weight in weights if weight.is_quantized for name in weight.parts}
-        self._quantized = {name: weight for name, weight in quantized.items() if name not in merged}
+        self._quantized = {name: weight for weight in weights if weight.is_quantized for name in weight.parts}
         self._names = dict.fromkeys([*self._changed, *self._quantized])
-        self.in_fp8 = {name for name, weight in quantized.items() if weight.keeps_scales and not merged}
-        """The tensors that an FP8 checkpoint's own scales still hold exactly. A merge is saved in bf16 as a whole."""
+        self.in_fp8 = {name for name, weight in self._quantized.items() if weight.keeps_scales}
+        """The tensors that an FP8 checkpoint's own scales still hold exactly."""
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self._changed[name] if name in self._changed else self._stored[name]
         if (weight := self._quantized.get(name)) is None:
             return tensor
-        return rounded(tensor.cpu(), weight.packed_dtype, weight.stored_scales(name, range(len(tensor))))
+        scales = weight.stored_scales(name, range(len(tensor)))
+        if isinstance(self._changed, MergedWeights) and name in self._changed:
+            return rounded_stochastically(tensor.cpu(), derive_seed(0, "codes", name), weight.packed_dtype, scales)
+        return rounded(tensor.cpu(), weight.packed_dtype, scales)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
