@@ -17,6 +17,7 @@ from temper.files import Checksums
 from temper.generation import RolloutEngine
 from temper.inputs import check_links
 from temper.models.checkpoint import Checkpoint
+from temper.models.config import ModelConfig
 from temper.models.decoder import LanguageModel
 from temper.models.files import BaseCheckpoint
 from temper.models.run_copy import owning_models
@@ -37,6 +38,7 @@ from temper.run.loop import Loop
 from temper.run.saver import Saver
 from temper.run.schedule_logs import ScheduleLogs
 from temper.schedule.scheduler import RolloutScheduler
+from temper.settings import Precision
 from temper.storage.folder import RunFolder
 from temper.storage.fork import Fork
 from temper.storage.identity import content_hashes, identity, task_hashes
@@ -102,6 +104,8 @@ class TrainingJob:
         If the run in `out` is a fork or is to be `fork`, its `epochs` count what its parent has trained on.
         """
         async with self.stack:
+            if fork and isinstance(self.checkpoint, Checkpoint):
+                _check_fork_precision(self.checkpoint.config, fork.parent.record["recipe"].get("precision", "bf16"))
             await self.open_tasks()
             recipe, longest = self.recipe, self.max_sequence_tokens
             advice = f"That is for sequences of {longest:,} tokens; rollout.context_tokens sets a lower limit."
@@ -203,6 +207,18 @@ class TrainingJob:
         checksums = {} if saved else trainer.export(folder)
         finish_export(self.tokenizer, folder, has_effort=bool(self.recipe.rollout.effort))
         return checksums
+
+
+def _check_fork_precision(config: ModelConfig, before: Precision) -> None:
+    """A checkpoint holds each fused matrix whole, and 8 bits take some gates out of theirs."""
+    if config.precision == before:
+        return
+    old, new = (
+        [weight.parts for weight in LanguageModel(one).weights()] for one in (config.with_precision(before), config)
+    )
+    if old != new:
+        remedy = "To go on from the weights alone, give the checkpoint as `model`, without --from"
+        raise InputError(f'this recipe cannot be a fork: this model must keep precision = "{before}". {remedy}')
 
 
 def _check_backend(checkpoint: BaseCheckpoint, recipe: Recipe) -> None:
