@@ -8,12 +8,16 @@ import subprocess
 import sys
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 import httpx
+import numpy as np
 import pytest
 
 from temper.engine.remote import broadcast
+from temper.engine.remote.connection import Refused
+from temper.engine.remote.replica import RemoteEngine
 from temper.engine.remote.servers.sglang import Sglang
 from temper.errors import InputError, JobError
 from temper.generation import Request, Sampling
@@ -115,6 +119,15 @@ def test_a_request_in_two_parts_has_each_route_once(tmp_path):
     output = asyncio.run(main())
     assert len(output.routes) == 6
     assert drawn(output) == drawn(local(model, request, routing_replay=True))
+
+
+@pytest.mark.parametrize("expert", [-1, 1000])
+def test_a_route_to_an_expert_that_the_model_lacks_is_refused(tmp_path, expert):
+    config = open_model(save_word_model(tmp_path, family="glm4_moe")).config
+    replica = SimpleNamespace(model=config, name="the server")
+    experts = np.full((1, config.num_hidden_layers, config.experts.num_experts_per_tok), expert)
+    with pytest.raises(Refused, match="not among the model's"):
+        RemoteEngine._routes(replica, SimpleNamespace(experts=experts), 1)
 
 
 @pytest.mark.parametrize("on_push", ["abort", "wait"])

@@ -163,6 +163,8 @@ class RemoteEngine:
         if chunk.experts is None or chunk.experts.size != math.prod(shape):
             return None
         experts = chunk.experts.reshape(shape)[:, list(filter(model.has_experts, range(layers)))]
+        if ((experts < 0) | (experts >= (count := model.experts.n_routed_experts))).any():  # Kernels index by them.
+            raise Refused(f"{self.name} routed a token to an expert that is not among the model's {count}")
         return [position.tobytes() for position in experts.astype(ROUTE_TYPE)]
 
     async def _drain(self) -> None:
