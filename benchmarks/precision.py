@@ -9,13 +9,14 @@ import argparse
 import json
 import sys
 import tempfile
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
 from peers import environments, processes, turns, vllm_settings
-from rollout import NEW_TOKENS, PEERS, Case, time_case
+from peers.spread import ratios
+from rollout import NEW_TOKENS, PEERS, Case, Sides, time_case, vllm_sides
 from transformers import AutoTokenizer
 
 from temper import api
@@ -45,17 +46,12 @@ def compare_losses(model: str, text: str, tokens: int) -> dict[str, Any]:
     return result
 
 
-def make_sides(args: argparse.Namespace) -> dict[str, AbstractContextManager[turns.Work]]:
+def make_sides(args: argparse.Namespace) -> Sides:
     job, command = {"model": args.model, "new_tokens": NEW_TOKENS}, [sys.executable, PEERS / "temper_rollout.py"]
     sides = {
         one: turns.side(one, command, processes.OWN_SIDE, precision=one, with_limit=False, **job) for one in PRECISIONS
     }
-    sizes = dict(zip(("most_sequences", "longest_prompt"), map(max, zip(*args.cases, strict=True)), strict=True))
-    for name in args.vllm:
-        setting, label = vllm_settings.SETTINGS[name], f"vllm/{name}"
-        setting.environment.prepare()
-        command, options = [setting.environment.python, PEERS / "vllm_rollout.py"], {"dtype": setting.dtype}
-        sides[label] = turns.side(label, command, setting.variables(), eager=setting.eager, **options, **sizes, **job)
+    sides |= vllm_sides(args.vllm, args.cases, job)
     if args.llama_cpp:
         environments.GGUF.prepare()
         command = [environments.GGUF.python, PEERS / "llama_cpp_rollout.py"]
@@ -64,12 +60,9 @@ def make_sides(args: argparse.Namespace) -> dict[str, AbstractContextManager[tur
 
 
 def summarize(case: Case, rates: dict[str, list[float]]) -> dict[str, Any]:
-    ratios = {side: [a / b for a, b in zip(rates["8bit"], own, strict=True)] for side, own in rates.items()}
     return case._asdict() | {
         "tokens_per_s": {side: round(median(own), 1) for side, own in rates.items()},
-        "over": {
-            side: [round(pick(own), 2) for pick in (median, min, max)] for side, own in ratios.items() if side != "8bit"
-        },
+        "over": {side: ratios(rates["8bit"], own) for side, own in rates.items() if side != "8bit"},
     }
 
 

@@ -1,8 +1,8 @@
 """Rollout speed: Temper's engine against vLLM's CPU build and transformers, in output tokens per second.
 
 Every sequence has 128 tokens out, sampled at temperature 1 with log-probs; prefill is timed, loading is not. The sides
-take turns at each batch. Beside them stands what the model's matmuls alone allow. Ends with one line of JSON whose
-`ratio` is the lowest Temper / vLLM over the cases with short prompts.
+take turns at each batch, and another goes first each time. Beside them stands what the model's matmuls alone allow.
+Ends with one line of JSON whose `ratio` is the lowest Temper / vLLM over the cases with short prompts.
 """
 
 import argparse
@@ -17,11 +17,14 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from peers import environments, processes, turns, vllm_settings
+from peers.spread import in_turn, ratios
 from transformers import AutoConfig
 
 PEERS = Path(__file__).resolve().parent / "peers"
 NEW_TOKENS = 128
 SHORT_PROMPT = 64
+
+Sides = dict[str, AbstractContextManager[turns.Work]]
 
 
 class Case(NamedTuple):
@@ -33,26 +36,24 @@ class Case(NamedTuple):
         return cls(*map(int, text.split("x")))
 
 
-def make_sides(args: argparse.Namespace) -> dict[str, AbstractContextManager[turns.Work]]:
+def vllm_sides(names: list[str], cases: list[Case], job: dict[str, Any]) -> Sides:
+    most_sequences, longest_prompt = map(max, zip(*cases, strict=True))
+    sides, job = {}, job | {"most_sequences": most_sequences, "longest_prompt": longest_prompt}
+    for name in names:
+        setting, label = vllm_settings.SETTINGS[name], f"vllm/{name}"
+        setting.environment.prepare()
+        command = [setting.environment.python, PEERS / "vllm_rollout.py"]
+        sides[label] = turns.side(label, command, setting.variables(), dtype=setting.dtype, eager=setting.eager, **job)
+    return sides
+
+
+def make_sides(args: argparse.Namespace) -> Sides:
     job, sides = {"model": args.model, "new_tokens": NEW_TOKENS}, {}
     for path in (None, *args.also):
         name, variables = (f"temper/{path}", {"TEMPER_KERNELS": path}) if path else ("temper", {})
         command = [sys.executable, PEERS / "temper_rollout.py"]
         sides[name] = turns.side(name, command, processes.OWN_SIDE | variables, **job)
-    most_sequences, longest_prompt = map(max, zip(*args.cases, strict=True))
-    for name in args.vllm:
-        setting = vllm_settings.SETTINGS[name]
-        setting.environment.prepare()
-        sides[f"vllm/{name}"] = turns.side(
-            f"vllm/{name}",
-            [setting.environment.python, PEERS / "vllm_rollout.py"],
-            setting.variables(),
-            most_sequences=most_sequences,
-            longest_prompt=longest_prompt,
-            dtype=setting.dtype,
-            eager=setting.eager,
-            **job,
-        )
+    sides |= vllm_sides(args.vllm, args.cases, job)
     if not args.no_transformers:
         command = [sys.executable, PEERS / "transformers_rollout.py"]
         dtype = "bfloat16" if processes.multiplies_bf16() else "float32"
@@ -64,10 +65,10 @@ def time_case(case: Case, sides: dict[str, turns.Work], args: argparse.Namespace
     """Each side's rates, after a batch to warm up. Every prompt is new, so no prefix cache can help."""
     rng, vocabulary = random.Random(str(case)), range(AutoConfig.from_pretrained(args.model).vocab_size)
     rates = defaultdict(list)
-    for _ in range(1 + args.repetitions):
+    for number in range(1 + args.repetitions):
         batch = [rng.choices(vocabulary, k=case.prompt_tokens) for _ in range(case.sequences)]
-        for name, take_turn in sides.items():
-            answer = take_turn(batch)
+        for name in in_turn(sides, number):
+            answer = sides[name](batch)
             rates[name].append(answer["rate"])
             if "limit" in answer:
                 rates[name.replace("temper", "matmuls")].append(answer["limit"])
@@ -79,7 +80,7 @@ def summarize(case: Case, rates: dict[str, list[float]]) -> dict[str, Any]:
     """Ratios are taken within each round of turns. vLLM counts with the setting that leaves Temper the least."""
 
     def over(side: str) -> float:
-        return median(own / other for own, other in zip(rates["temper"], rates[side], strict=True))
+        return ratios(rates["temper"], rates[side])["median"]
 
     best_vllm = min((side for side in rates if side.startswith("vllm/")), key=over)
     return case._asdict() | {
@@ -88,6 +89,7 @@ def summarize(case: Case, rates: dict[str, list[float]]) -> dict[str, Any]:
         "best_vllm": best_vllm,
         "repetitions": {side: [round(rate, 1) for rate in own] for side, own in rates.items()},
         "share_of_limit": over("matmuls"),
+        "ratios": ratios(rates["temper"], rates[best_vllm]),
         "ratio": over(best_vllm),
     }
 

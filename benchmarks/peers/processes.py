@@ -61,9 +61,11 @@ def cores() -> list[int]:
 
 
 def describe_machine() -> dict[str, object]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    cpu = names[0] if names else platform.machine()
+    """Virtual machines give CPUs of several generations one name, so the family and the model number go with it."""
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in lines}
+    numbers = [f"{key} {fields[key]}" for key in ("cpu family", "model") if key in fields]
+    cpu = ", ".join([fields.get("model name", platform.machine()), *numbers])
     return {"cpu": cpu, "cores": len(cores()), "peer_allocator": "tcmalloc" if TCMALLOC else "glibc"}
 
 

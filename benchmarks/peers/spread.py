@@ -14,3 +14,8 @@ def in_turn(sides: Iterable[str], round_number: int) -> list[str]:
 def spread(figures: Iterable[float]) -> dict[str, float]:
     figures = sorted(figures)
     return {"median": round(median(figures), 3), "least": round(figures[0], 3), "most": round(figures[-1], 3)}
+
+
+def ratios(ours: Iterable[float], theirs: Iterable[float]) -> dict[str, float]:
+    """The spread of the ratios within each round."""
+    return spread(own / other for own, other in zip(ours, theirs, strict=True))
