@@ -50,7 +50,7 @@ def test_the_race_tunes_on_other_seeds_takes_turns_and_goes_on_after_an_interrup
 
     def race():
         runs = {side: partial(run, side) for side in ("trl", "grpo", "sao")}
-        args = Namespace(seeds=[1, 2, 3], tuning_seeds=[0], trl_setting=None)
+        args = Namespace(seeds=[1, 2, 3], tuning_seeds=[0], trl_setting=None, device="cpu")
         return learn.race(runs, args, learn.Progress("learn", {}, tmp_path))
 
     with pytest.raises(KeyboardInterrupt):
