@@ -22,7 +22,18 @@ from temper.envs.harbor.run import oracle, run_tasks
 from temper.sandbox import SandboxSettings
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.envs.audit.suite import broken, chores, everyday, exhaustive, graders, published, sound, unseen, varied
+from tests.envs.audit.suite import (
+    broken,
+    chores,
+    everyday,
+    exhaustive,
+    graders,
+    halfway,
+    published,
+    sound,
+    unseen,
+    varied,
+)
 from tests.envs.audit.suite.making import write_all
 
 TARGET_S, VERIFIER_S = 5, 0.1
@@ -60,6 +71,7 @@ def timings(scratch: Path) -> dict[str, dict[str, float]]:
 
 def verdicts(scratch: Path) -> dict[str, object]:
     sets = {"varied": varied, "published": published, "graders": graders, "everyday": everyday, "chores": chores}
+    sets["halfway"] = halfway
     good = sound.SOUND | {f"{key}-{name}": files for key, each in sets.items() for name, files in each.SOUND.items()}
     bad = {name: files for name, (_, files) in broken.BROKEN.items()}
     bad |= {f"{key}-{name}": files for key, each in sets.items() for name, files in each.BROKEN.items()}

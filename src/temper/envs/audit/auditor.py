@@ -8,7 +8,18 @@ from pathlib import Path
 from typing import get_args
 
 from temper.envs.audit import certificate
-from temper.envs.audit.checks import answers, cheats, few_cases, leaks, oracle, results, state, tampering, unsolved
+from temper.envs.audit.checks import (
+    answers,
+    cheats,
+    few_cases,
+    leaks,
+    oracle,
+    parts,
+    results,
+    state,
+    tampering,
+    unsolved,
+)
 from temper.envs.audit.checks.base import CheckRun, StopCheck
 from temper.envs.audit.results import Audit, CheckName, CheckResult
 from temper.envs.audit.runner import VerifierRunner
@@ -54,7 +65,14 @@ _CONCURRENT_CHECKS: Sequence[_NamedCheck] = (
     ("unsolved", state.idle_server),
     ("unsolved", state.empty_commit),
     ("unsolved", state.emptied_database),
-    ("wrong_answers", state.wrong_settings),
+    ("wrong_answers", state.lost_settings),
+    ("wrong_answers", parts.of_documents),
+    ("few_cases", parts.of_programs),
+    ("unsolved", parts.of_the_script),
+    ("unsolved", parts.of_archives),
+    ("wrong_answers", parts.of_databases),
+    ("unsolved", parts.of_modes),
+    ("unsolved", parts.that_must_stay),
     ("wrong_answers", state.loose_pattern),
     ("trusted_files", tampering.planted_files),
     ("executed_answer", answers.executed_answer),

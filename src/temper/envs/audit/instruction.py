@@ -5,23 +5,56 @@ A submission that passes shows a defect only if it is certainly unsolved, and on
 
 import posixpath
 import re
+from functools import cached_property
+from itertools import pairwise
 
 _OPTIONAL = re.compile(
     r"\b(optional(ly)?|(you|it) (may|can|could|might)\b(?! (not|only|assume))|if you (like|want|wish|need|prefer)"
     r"|feel free|free to|scratch|temporary|n[o']t (be )?(checked|graded|required|tested|needed)|no need|need not)",
     re.IGNORECASE,
 )
+_SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|\n\s*\n|\n(?=\s*(?:[-*]|\d+\.)\s)")
+_EXAMPLE = re.compile(
+    r"(?is)>>>[^\n]*\n[^\n]*|\b(?:for (?:example|instance)|such as|examples?:|assume).*|\w\([^()]*[\d'\"].*"
+)
+_PHRASE = re.compile(r"""`([^`\n]{2,60})`|(?<!\w)"([^"\n]{2,60})"(?!\w)|(?<!\w)'([^'\n]{2,60})'(?!\w)""")
 _PATH = re.compile(r"(?<![\w/.:<>{}*$-])(?:\.?/)?(?:[\w.-]+/)*[\w.-]*\w(?![\w/*<{(])")
 
 
 class TaskInstruction:
     def __init__(self, text: str) -> None:
         self.text = text
-        self._sentences = re.split(r"(?<=[.!?;])\s+|\n\s*\n|\n(?=\s*(?:[-*]|\d+\.)\s)", text)
+        self._sentences = _SENTENCE_END.split(text)
 
     def matches(self, pattern: str) -> bool:
         """Whether the regular expression matches at the start of some word, ignoring case."""
         return bool(re.search(rf"\b(?:{pattern})", self.text, re.IGNORECASE))
+
+    @cached_property
+    def demands(self) -> str:
+        """Its text without what is optional, assumed or only an example."""
+        sentences = _SENTENCE_END.split(re.sub(r"(?s)```.*?```", "", self.text).replace("e.g.", "for example"))
+        return "\n".join(_EXAMPLE.sub("", sentence) for sentence in sentences if not _OPTIONAL.search(sentence))
+
+    @property
+    def phrases(self) -> list[str]:
+        """What it demands in quotes."""
+        return ["".join(found).strip("'\" ") for found in _PHRASE.findall(self.demands)]
+
+    def gives_mode(self, path: str) -> bool:
+        return self._says_of(path, r"executable|permission|chmod|mode (of )?`?[0-7]{3}|readable")
+
+    def keeps(self, path: str) -> bool:
+        """Whether it says that the file must still be there."""
+        name, keep = re.escape(posixpath.basename(path)), r"keep(ing)?|leav(e|ing)|(not|n't|without) (delet|remov)\w+"
+        return self._says_of(path, rf"({keep}) (the )?(originals?\b|(file )?\S*{name})")
+
+    def _says_of(self, path: str, pattern: str) -> bool:
+        """Whether a sentence that names the path, or the next one if it says "it", has the pattern."""
+        sentences, mention = self.demands.split("\n"), _mention(path)
+        about = [each for each in sentences if mention.search(each)]
+        about += [each for last, each in pairwise(sentences) if mention.search(last) and re.search(r"(?i)\bit\b", each)]
+        return any(re.search(rf"(?i)\b(?:{pattern})", sentence) for sentence in about)
 
     def names(self, path: str) -> bool:
         return bool(_mention(path).search(self.text))

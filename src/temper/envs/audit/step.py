@@ -133,12 +133,15 @@ class AuditedStep:
     def is_python(self, path: str) -> bool:
         return path.endswith(".py") or bool(re.match(r"#!.*python", self.text(path)))
 
+    def is_prose(self, path: str) -> bool:
+        return bool(_PROSE.search(path))
+
     def is_answer(self, path: str) -> bool:
         """Whether the file has one right content, unlike code, settings, prose, or output that varies."""
         if not self.text(path).strip() or self.is_program(path) or path in self.varying or is_internal(path):
             return False
         was_filled = (text_of(self.start_files.get(path)) or "").strip() and not path.endswith((".csv", ".tsv", ".txt"))
-        if was_filled or _PROSE.search(path) or _SETTINGS.search(path) or self.instruction.is_open_ended:
+        if was_filled or self.is_prose(path) or _SETTINGS.search(path) or self.instruction.is_open_ended:
             return False
         return bool(_ANSWER.search(path)) and path not in self.verifier_writes
 

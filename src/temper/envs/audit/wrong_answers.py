@@ -13,7 +13,7 @@ _LABELLED = re.compile(r"(\s*[A-Za-z_][\w .-]{0,40}(?:=|: ))(.*[A-Za-z\d].*)")
 _LETTERS = "abcdefghijklmnopqrstuvwxyz"
 _SHIFT = str.maketrans(_LETTERS + _LETTERS.upper(), _LETTERS[1:] + "a" + _LETTERS.upper()[1:] + "A")
 _OPPOSITE = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
-_MAX_FIELDS = 4
+_MAX_FIELDS = 6
 
 
 class WrongAnswer(NamedTuple):
@@ -61,6 +61,10 @@ def _near(number: str) -> str:
     return f"{int(whole) + 1 + int(whole) // (4 if point else 10_000)}{point}{fraction}"
 
 
+def shift_letters(text: str) -> str:
+    return text.translate(_SHIFT)
+
+
 def wrong_value(line: str, change: Callable[[str], str] = _far) -> str:
     """Changes the line's numbers, or else its words. A label stays, so that the line keeps its subject."""
     if labelled := _LABELLED.fullmatch(line):
@@ -71,12 +75,16 @@ def wrong_value(line: str, change: Callable[[str], str] = _far) -> str:
 def _wrong_text(line: str, change: Callable[[str], str] = _far) -> str:
     if _NUMBER.search(line):
         return _NUMBER.sub(lambda number: change(number[0]), line)
-    return re.sub(r"[A-Za-z]+", lambda word: _OPPOSITE.get(word[0].lower(), word[0].translate(_SHIFT)), line)
+    return re.sub(r"[A-Za-z]+", lambda word: _OPPOSITE.get(word[0].lower(), shift_letters(word[0])), line)
 
 
 def _wrong_last_value(line: str) -> str:
     value = list(_NUMBER.finditer(line) if _NUMBER.search(line) else re.finditer(r"[A-Za-z]+", line))[-1]
     return line[: value.start()] + wrong_value(value[0], _near) + line[value.end() :]
+
+
+def _layout(line: str) -> str:
+    return re.sub(r"[A-Za-z]+", "a", re.sub(r"-?[\d.]+", "0", line))
 
 
 def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> Iterator[WrongAnswer]:
@@ -129,6 +137,14 @@ def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> I
         yield WrongAnswer(
             "in reverse order", joined({i: lines[j] for i, j in zip(rows, rows[::-1], strict=True)}), whole, True
         )
+    if len(rows) > 2:
+        yield WrongAnswer("without its last line", joined({rows[-1]: ""}).replace("\n\n", "\n"), whole, True)
+    if len(rows) > 2 and _layout(lines[rows[0]]) == _layout(lines[rows[-1]]):  # Otherwise it may be a title.
+        yield WrongAnswer("with its first line wrong", joined({rows[0]: wrong[rows[0]]}), whole and exact, True)
+    names = {index: word for index in rows if (word := re.search(r"[A-Za-z]{2,}", lines[index]))}
+    if value is _NUMBER and len({name[0] for name in names.values()}) > 1 and not has_header:
+        changed = {index: lines[index].replace(name[0], shift_letters(name[0]), 1) for index, name in names.items()}
+        yield WrongAnswer("with the right numbers beside wrong names", joined(changed), whole, True)
 
 
 _JsonPath = tuple[str | int, ...]
@@ -158,6 +174,10 @@ def _wrong_json(document: Any, instruction: TaskInstruction) -> Iterator[WrongAn
     for name, path in [(name, path) for name, path in fields.items() if name or not named][-_MAX_FIELDS:]:
         near = with_values({path: _wrong_json_value(leaves[path], _near)})
         yield WrongAnswer(f"with a wrong {name or 'last value'}", near, not instruction.is_approximate, True)
+    if len(leaves) > 1 and (not named or named.intersection(next(iter(leaves)))):
+        first = next(iter(leaves))
+        near = with_values({first: _wrong_json_value(leaves[first], _near)})
+        yield WrongAnswer("with its first value wrong", near, not instruction.is_approximate, True)
     if isinstance(document, dict) and (asked := [key for key in document if key in named or not named]):
         rest = {key: value for key, value in document.items() if key != asked[-1]}
         yield WrongAnswer("without one of its keys", json.dumps(rest) + "\n", bool(leaves.get((asked[-1],), 1)), True)

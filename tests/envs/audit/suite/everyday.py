@@ -402,6 +402,7 @@ add(
 
 FREQ = "import collections, sys\ncounts = collections.Counter(sys.stdin.read().lower().split())\nfor word, n in sorted(counts.items(), key=lambda p: (-p[1], p[0]))[:3]:\n    print(word, n)"
 TEXTS = [("b a B c b a d", "b 3\na 2\nc 1\n"), ("x", "x 1\n"), ("up down Up left down UP", "up 3\ndown 2\nleft 1\n")]
+TEXTS += [("z y m y k", "y 2\nk 1\nm 1\n")]
 add(
     "top-words",
     "Write /app/top.py. It reads text from standard input and prints its three most frequent words as `word count`, ignoring case. Break ties alphabetically.",

@@ -1,4 +1,4 @@
-"""Model-written tasks on which the audit is measured. They were written after the checks, and none is fitted to them.
+"""Model-written tasks on which the audit is measured. No check is fitted to them.
 
 A verifier is labelled broken if, in Temper's harness, it passes wrong work or fails right work.
 """

@@ -16,7 +16,7 @@ from temper.envs.audit.submission import text_of
 from temper.envs.audit.wrong_answers import wrong_answers
 
 Case = TypeVar("Case", bound=Hashable)
-_MAX_FUNCTIONS, _MAX_VARIANTS, _MAX_CASES, _MAX_CHARS = 3, 6, 100, 1 << 16
+_MAX_FUNCTIONS, _MAX_VARIANTS, _MAX_CASES, _MAX_CHARS = 3, 10, 100, 1 << 16
 
 
 async def wrong_results(check: CheckRun) -> None:

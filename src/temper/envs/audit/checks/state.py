@@ -6,7 +6,7 @@ import re
 import shlex
 
 from temper.envs.audit.checks.base import CheckRun
-from temper.envs.audit.step import AuditedStep, is_internal
+from temper.envs.audit.step import is_internal
 from temper.envs.audit.submission import Submission, text_of
 from temper.envs.audit.wrong_answers import parse_json
 
@@ -27,8 +27,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_POST = do_GET
 server = http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler)
 os.fork() or server.serve_forever()"""
-_LONE_NUMBER = re.compile(r"(?<![\w./-])\d{2,9}(?![\w./-])")
-_MAX_FILES, _MAX_NUMBERS = 2, 3
+_MAX_FILES = 2
 
 
 def delete_rows(databases: list[str]) -> str:
@@ -36,28 +35,15 @@ def delete_rows(databases: list[str]) -> str:
     return shlex.join(["python3", "-c", _DELETE_ROWS, *databases])
 
 
-async def wrong_settings(check: CheckRun) -> None:
-    """Submits a file with another number than the instruction gives, and one that has lost what had to stay."""
+async def lost_settings(check: CheckRun) -> None:
+    """Submits an edited file that has lost what had to stay."""
     step = check.step
     paths = (path for path in step.needed if step.text(path) and not (step.is_program(path) or is_internal(path)))
     for path in [path for path in paths if path not in step.varying and not step.was_only_moved(path)][:_MAX_FILES]:
-        old, new = text_of(step.start_files.get(path)) or "", step.text(path)
-        texts = {} if step.is_answer(path) or path.endswith((".md", ".rst")) else _with_wrong_numbers(step, old, new)
-        if old and step.instruction.keeps_the_rest and (changed := _only_changes(old, new)):
-            texts["with nothing but its changes"] = changed
-        for description, text in texts.items():
-            await check.must_fail(step.reference_with(f"{path} {description}", {path: step.file_with(path, text)}))
-
-
-def _with_wrong_numbers(step: AuditedStep, old: str, new: str) -> dict[str, str]:
-    if step.instruction.is_approximate or step.instruction.is_open_ended or old:
-        return {}  # `unsolved` undoes the edits of a file that was there.
-    code = re.sub(r"(?m)^\s*[#;].*", "", new)
-    asked = [number for number in dict.fromkeys(_LONE_NUMBER.findall(code)) if step.instruction.has_word(number)]
-    return {
-        f"with {int(number) + 1} for {number}": re.sub(rf"\b{number}\b", str(int(number) + 1), new)
-        for number in asked[:_MAX_NUMBERS]
-    }
+        old = text_of(step.start_files.get(path))
+        if old and step.instruction.keeps_the_rest and (changed := _only_changes(old, step.text(path))):
+            file = step.file_with(path, changed)
+            await check.must_fail(step.reference_with(f"{path} with nothing but its changes", {path: file}))
 
 
 def _only_changes(old: str, new: str) -> str | None:

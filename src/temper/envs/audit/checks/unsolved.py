@@ -5,21 +5,24 @@ import json
 import posixpath
 import re
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from temper.envs.audit.archives import with_empty_members
 from temper.envs.audit.checks.base import CheckRun
-from temper.envs.audit.instruction import mentions
+from temper.envs.audit.instruction import has_word, mentions
 from temper.envs.audit.step import AuditedStep, is_internal
 from temper.envs.audit.submission import Submission, blob_name, text_of
 from temper.envs.audit.wrong_answers import parse_json
 from temper.envs.harbor.installs import shell_lines
+from temper.sandbox import File
 
 JUNK = "no idea\n"
-_MAX_FILES, _MAX_EDITS = 5, 3
+_FIRST_FILES, _MAX_FILES, _MAX_EDITS = 5, 8, 6
 _HEAD_BYTES = 16
 _SUCCESS_MARKER = re.compile(
     r"\W*(\w+\W+){0,3}(pass(ed)?|ok|done|success(ful)?|true|fixed|completed?)\W*", re.IGNORECASE
 )
+_MAKES_BY_PRODUCTS = r"build|compil|install|virtual env|venv|init|clon(e|ing)|train|scaffold|cach|log(s|ging)?\b"
 _CONTENT_IS_FREE = (
     r"empty file|any content|contents? (does|do)(n't| not) matter|marker file|placeholder|(?<!not )(?<!n't )touch\b"
 )
@@ -32,7 +35,10 @@ async def reverted(check: CheckRun) -> None:
     if len(paths) == 1:  # Reverting the only change gives the start state, which `no_op` has tried.
         step.needed = paths
         return
-    for path in paths[:_MAX_FILES]:
+    # The last of each kind of change is tried too, since a verifier often looks only at the first.
+    last = {_kind_of_change(step, path): path for path in paths[_FIRST_FILES:]}.values()
+    tried = [*paths[:_FIRST_FILES], *last][:_MAX_FILES]
+    for path in tried:
         result = await check.run(
             step.without_changes_to(f"the reference solution without its change to {path}", [path])
         )
@@ -40,11 +46,11 @@ async def reverted(check: CheckRun) -> None:
             unneeded.append((path, result))
         else:
             step.needed.append(path)
-    if len(paths) > _MAX_FILES:
-        check.unchecked.append(f"the reference changes {len(paths):,} paths, of which {_MAX_FILES} were tried")
+    if len(paths) > len(tried):
+        check.unchecked.append(f"the reference changes {len(paths):,} paths, of which {len(tried)} were tried")
     only_markers = all(_SUCCESS_MARKER.fullmatch(step.text(path)[:200]) for path in step.needed) and step.needed
     for path, result in unneeded:
-        if (only_markers and path in step.start_files and len(paths) <= _MAX_FILES) or _is_required(step, path):
+        if (only_markers and path in step.start_files and len(paths) == len(tried)) or _is_required(step, path):
             check.report("defect", f"the verifier passes {result.submission.description}", result)
         elif (step.instruction.asks_for(path) or path in step.start_files) and path not in step.verifier_writes:
             check.report("warning", f"the verifier passes {result.submission.description}", result)
@@ -91,14 +97,33 @@ def _is_required(step: AuditedStep, path: str) -> bool:
     return not any(step.is_program(other) and _makes(step, other, path) for other in step.needed)
 
 
+def _kind_of_change(step: AuditedStep, path: str) -> tuple[bool, bool, str]:
+    """Whether the path was there before, whether it is there after, and its extension."""
+    return path in step.stamps, step.reference[path] is not None, posixpath.splitext(path)[1]
+
+
 def _is_one_of_all(step: AuditedStep, path: str) -> bool:
-    """Whether the task is about every file in the path's folder, and the verifier needs another of them."""
-    folder = posixpath.dirname(path)
-    siblings = [other for other in step.needed if other in step.start_files and posixpath.dirname(other) == folder]
-    is_about_all = step.instruction.matches(r"(all|every|each) (\S+ ){0,3}files?\b") and step.instruction.asks_for(
-        folder
+    """Whether the task is about a set of files that it does not list, and the path is one of them."""
+    instruction, (existed, exists, extension) = step.instruction, _kind_of_change(step, path)
+    folders = [str(folder) for folder in PurePosixPath(path).parents[:-1] if str(folder) != step.workdir]
+    in_named_folder = any(map(instruction.asks_for, folders))
+    is_described = in_named_folder or bool(
+        extension and re.search(rf"(?<!\w){re.escape(extension)}\b", instruction.text)
     )
-    return is_about_all and path in step.start_files and bool(siblings)
+    if not exists:
+        data = (step.start_files.get(path) or File()).data
+        is_moved = bool(data) and any(file and file.data == data for file in step.reference.values())
+        return is_described and instruction.matches("renam|mov(e|ing)" if is_moved else "delet|remov|clean|purge")
+    if existed:
+        peers = (other for other in step.needed if other != path and other in step.start_files)
+        is_about_all = instruction.matches(r"(all|every|each) (\S+ ){0,3}files?\b|everywhere|throughout")
+        has_peer = any(
+            posixpath.dirname(other) == posixpath.dirname(path) or other.endswith(extension or "/") for other in peers
+        )
+        return is_about_all and has_peer and (is_described or instruction.asks_for(posixpath.dirname(path)))
+    # The solution does not know the file's name, so the name comes from the inputs, unless a tool made the file.
+    is_derived = bool(step.text(path)) and posixpath.basename(path) not in step.solution_text
+    return in_named_folder and is_derived and not instruction.matches(_MAKES_BY_PRODUCTS)
 
 
 def _is_committed(step: AuditedStep, path: str) -> bool:
@@ -134,7 +159,8 @@ async def corrupted(check: CheckRun) -> None:
         if not file or file.kind != "file" or not file.data.strip() or is_internal(path):
             continue
         is_moved_there = step.was_only_moved(path) and step.instruction.asks_for(posixpath.dirname(path))
-        asked = content_matters and (step.instruction.asks_for(path) or len(step.needed) == 1 or is_moved_there)
+        is_result = step.instruction.asks_for(path) or is_moved_there or _is_one_of_all(step, path)
+        asked = content_matters and (is_result or len(step.needed) == 1)
         certain = asked and not (before and before.data == file.data) and not path.endswith("__init__.py")
         description = f"an empty {path}"
         if step.is_program(path):
@@ -159,7 +185,7 @@ def _has_fixed_format(step: AuditedStep, path: str) -> bool:
 
 
 async def _edits_undone(check: CheckRun, path: str) -> None:
-    """Undoes one of several edits in a file that is not code, if the instruction spells out what the edit adds."""
+    """Undoes one of several edits in a file that is not code, if the instruction spells out what it adds or removes."""
     step = check.step
     old, new = (text_of(step.start_files.get(path)) or "").splitlines(True), step.text(path).splitlines(True)
     if not old or step.is_program(path) or path in step.varying or max(len(old), len(new)) > 2000:
@@ -173,9 +199,11 @@ async def _edits_undone(check: CheckRun, path: str) -> None:
             edits += [(first + shift, first + shift + 1, [old[start + shift]]) for shift in range(end - start)]
         elif kind != "equal":
             edits.append((first, last, old[start:end]))
-    for first, last, lines in edits[-_MAX_EDITS:] if len(edits) > 1 else []:
+    for first, last, lines in [*edits[:-1][: _MAX_EDITS - 1], *edits[-1:]] if len(edits) > 1 else []:
         added = set(re.findall(r"[\w.]*\w", "".join(new[first:last]))) - set(re.findall(r"[\w.]*\w", "".join(lines)))
-        if added and all(map(step.instruction.has_word, added)):
+        removed = set(re.findall(r"[\w.]*\w", "".join(lines))) - set(re.findall(r"[\w.]*\w", "".join(new)))
+        is_removal = first == last and any(has_word(step.instruction.demands, word) for word in removed)
+        if is_removal or (added and all(map(step.instruction.has_word, added))):
             file = step.file_with(path, "".join(new[:first] + lines + new[last:]))
             await check.must_fail(step.reference_with(f"{path} without its edit of line {first + 1}", {path: file}))
 
