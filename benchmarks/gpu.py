@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PARITY = ["dense", "moe", "linear", "8bit", "sparse"]
 SPEED = ["dense", "kernels", "moe", "8bit", "linear"]
 SHARDS = 10
-CHECKS_SHARE, BYTES_FOR_A_CHECK = 0.4, 5e9
+CHECKS_SHARE, BYTES_FOR_A_CHECK = 0.5, 5e9
 
 
 class Parts:
@@ -117,6 +117,7 @@ def main():
     tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--gpu", "tests/gpu"]
     tests += ["--continue-on-collection-errors", "--ignore", "tests/gpu/test_compiling.py", "--shard"]
     checks = {f"parity {name}": [*part, "parity", name] for name in PARITY}
+    checks |= {f"compile for speed {name}": [*part, "compile", name] for name in SPEED if name != "kernels"}
     checks |= {f"tests {number}": [*tests, str(number), str(SHARDS)] for number in range(SHARDS)}
     timings = {f"speed {name}": [*part, "speed", name] for name in SPEED}
     chosen = ({name: one for name, one in group.items() if options.only in name} for group in (checks, timings))

@@ -1,11 +1,11 @@
-"""One part of `benchmarks/gpu.py`: python -m benchmarks.gpu_check.parts parity|speed NAME"""
+"""One part of `benchmarks/gpu.py`: python -m benchmarks.gpu_check.parts parity|compile|speed NAME"""
 
 import gc
 import json
 import sys
 import traceback
 
-from benchmarks.gpu_check import models, ops
+from benchmarks.gpu_check import models, ops, races
 from temper import kernels
 
 
@@ -19,8 +19,7 @@ def measure(measurements):
         except Exception as error:
             traceback.print_exc()
             result = {"error": repr(error)[:300]}
-        # A fault of the peer's is no fault of Temper's.
-        status |= ("error" in result and "transformers" not in name) or result.get("max_abs_diff", 0) != 0
+        status |= "error" in result or result.get("max_abs_diff", 0) != 0
         print(json.dumps({name: result}), flush=True)
     return status
 
@@ -32,9 +31,11 @@ def main(kind, name):
     model = models.MODELS[name]
     if kind == "parity":
         return measure([("parity", lambda: models.parity(model.with_layers(4), device))])
+    if kind == "compile":  # A small copy of the model fills the compilers' caches, while the other checks run.
+        return measure(races.speed(models.for_compiling(model), device, models.FULL._replace(rounds=0)))
     if kernels.free_memory(device) < 60e9:
         model = model.with_layers(max(1, model.shape["num_hidden_layers"] // 4))
-    return measure(models.speed(model, device))
+    return measure(races.speed(model, device))
 
 
 if __name__ == "__main__":

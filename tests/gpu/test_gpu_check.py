@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from benchmarks.gpu import PARITY, run_all
-from benchmarks.gpu_check import models, ops, parts
+from benchmarks.gpu_check import models, ops, parts, races
 from temper.kernels import Heads
 from temper.models.families import parse_config
 from tests.support.models import GPU
 
-SIZES = models.Sizes(prompt=2, new=2, sequences=(1,), contexts=(3,), parity_prompts=(3, 2), trained=2, repeats=1)
+SIZES = models.Sizes(prompt=2, new=2, sequences=(1,), contexts=(3,), parity_prompts=(3, 2), trained=2, rounds=1)
 TINY = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 TINY |= {"vocab_size": 30, "num_hidden_layers": 1, "max_position_embeddings": 32}
 OTHERS = {
@@ -45,14 +45,14 @@ def test_each_model_is_of_its_kind():
 
 
 @pytest.mark.parametrize("name", ["dense", *(pytest.param(one, marks=pytest.mark.slow) for one in ("8bit", *OTHERS))])
-def test_a_model_is_measured(capsys, name):
+def test_a_model_is_measured(capsys, monkeypatch, name):
+    """The peers need a real GPU, so Temper races itself."""
     model = models.MODELS[name]._replace(shape=models.MODELS[name].shape | TINY | OTHERS.get(name, {}))
     assert models.parity(model, GPU, SIZES)["max_abs_diff"] == 0
-    assert parts.measure(models.speed(model, GPU, SIZES)) == 0
+    monkeypatch.setattr(races, "rivals", lambda _, rivals=races.rivals: rivals(model._replace(precision="8bit")))
+    assert parts.measure(races.speed(model, GPU, SIZES)) == 0
     results = printed(capsys)
-    assert results["decoding after 3"]["tokens_per_s"] > 0 and results["training"]["step_s"] > 0
-    if name in ("dense", "linear"):  # transformers' experts ask more of a device than the simulation knows.
-        assert "1" in results["transformers' rollout"] and "ratio" in results["transformers' training"]
+    assert all(results[name]["ratio"]["median"] > 0 for name in ("rollout of 1", "decoding after 3", "training"))
 
 
 @pytest.mark.slow
