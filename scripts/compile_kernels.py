@@ -49,6 +49,8 @@ DENSE = {
     "Gemma 4's wide heads": (Heads(32, 4, 512).shape, None),
     "latent attention": (LATENT, None),
 }
+MATMULS = [(rows, width) for rows in (1, 32, 64, 256) for width in (2048, 4096, 12_288)] + [(512, 4096), (2048, 4104)]
+"""Rows and outputs, which between them get every tile."""
 
 
 def layout_of(rows, sequences, cached=0):
@@ -114,13 +116,11 @@ def forward(rows, sequences, delta_dim, vocab, *, trains):
 
 
 def others(delta_dim, vocab, rows=2048):
-    metadata, qkv, x, mixed = layout_of(rows, 2), bf16(rows, 4096), bf16(rows, 2048), bf16(rows, 64 * 512)
-    for count, width in ((32, 4096), (256, 4096), (512, 4096), (rows, 4096)):
-        linear = partial(gpu.linear, x[:count], bf16(width, 2048), width)
-        yield f"linear, {count} rows", partial(linear, fp32(width), None, torch.bfloat16)
-        yield f"linear, {count} rows, with a residual", partial(linear, None, fp32(count, width), torch.float32)
-    yield "weight_grad", partial(gpu.weight_grad, qkv, x, fp32(4096, 2048))
-    yield "weight_grad, added", partial(gpu.weight_grad, qkv, x, fp32(4096, 2048), accumulate=True)
+    metadata, x, mixed = layout_of(rows, 2), bf16(rows, 2048), bf16(rows, 64 * 512)
+    for count, width in MATMULS:
+        linear, name = partial(gpu.linear, x[:count], bf16(width, 2048), width), f"linear, {count} x {width}"
+        yield name, partial(linear, fp32(width), None, torch.bfloat16)
+        yield f"{name}, with a residual", partial(linear, None, fp32(count, width), torch.float32)
     yield "sort by expert", partial(gpu.group_rows, int32(rows, 8), x, 256)
     yield "sort by head", partial(gpu.group_rows, None, x, 64)
     for tokens in (32, 8192):
@@ -167,6 +167,10 @@ def eight_bits(dtype):
         yield f"8-bit linear, {rows} rows", partial(gpu.linear, x, matrix, 4096, None, fp32(rows, 4096), torch.float32)
         experts = partial(gpu.grouped_linear, x, grouping_of(8 * rows, 64), stack, 4096, 2048)
         yield f"8-bit adapted experts, {rows} tokens", partial(experts, *update)
+    for rows, width in MATMULS:
+        own = gpu.new_packed(width, 2048, device=META, dtype=dtype)
+        linear = partial(gpu.linear, bf16(rows, 2048), own, width, None, None, torch.bfloat16)
+        yield f"8-bit linear, {rows} x {width}", linear
     yield "8-bit weights on stored scales", partial(gpu.quantize, [fp32(4096, 2048)], matrix, fp32(4096, 16))
     yield "8-bit weights for the backward pass", partial(gpu.dequantized_transpose, stack, 4096, 2048)
 
@@ -192,6 +196,7 @@ def launches(capability, *widths):
             mock.patch.object(triton.JITFunction, "run", note),
             mock.patch("torch.cuda.device", contextlib.nullcontext),
             mock.patch("torch.cuda.get_device_capability", lambda _: divmod(capability, 10)),
+            mock.patch("torch.cuda.get_device_properties", return_value=mock.Mock(multi_processor_count=132)),
         ):
             call()
     return forms

@@ -34,23 +34,23 @@ def _simulator(sm, instruction, operands):
 
 def _with_simulator(simulator):
     def create_dot(_, a, b, sums, *__):
-        """Only the tile's first rows and columns can be real ones. The others are not worth the time."""
+        """Only the tile's first rows and columns can be real ones, swapped or not. The others would waste time."""
         left, right = (torch.from_numpy(np.array(one.data)).view(simulator.a_type) for one in (a, b))
         out = torch.from_numpy(np.array(sums.data))
-        left, right = torch.broadcast_tensors(left[:ROWS, None], right.T[None, :OUTPUTS])
-        out[:ROWS, :OUTPUTS] = simulator.dpa(left, right, out[:ROWS, :OUTPUTS])
+        left, right = torch.broadcast_tensors(left[:ROWS, None], right.T[None, :ROWS])
+        out[:ROWS, :ROWS] = simulator.dpa(left, right, out[:ROWS, :ROWS])
         return TensorHandle(out.numpy(), tl.float32)
 
     return patch.object(InterpreterBuilder, "create_dot", create_dot)
 
 
-def _compare(sm, forms, module, tilings, dtype):
+def _compare(sm, forms, module, dtype):
     """In bf16 it also cuts the inner dimension in two, to show that the simulation does see a change of order."""
     torch.manual_seed(0)
     x, weight = ((torch.randn(rows, INPUTS) * torch.randn(rows, INPUTS).exp()).bfloat16() for rows in (ROWS, OUTPUTS))
     exact, is_bf16 = x.double() @ weight.double().T, dtype is torch.bfloat16
-    kernel, operands = ("_linear", "bf16") if is_bf16 else ("_quantized_linear", "e4m3")
-    tiles = {tuple(one["tile"]): one["instructions"] for one in forms if one["kernel"] == kernel}
+    kernels, operands = (("_linear", "_persistent_linear"), "bf16") if is_bf16 else (("_quantized_linear",), "e4m3")
+    tiles = {tuple(one["tile"]): one["instructions"] for one in forms if one["kernel"] in kernels}
     simulators = {tile: _simulator(sm, instruction, operands) for tile, (instruction,) in tiles.items()}
     with simulated_gpu():
         x, weight, results = x.cuda(), weight.cuda(), []
@@ -61,6 +61,8 @@ def _compare(sm, forms, module, tilings, dtype):
                 gpu.quantize([own], packed := gpu.new_packed(*own.shape, device=own.device, dtype=dtype))
             return gpu.linear(x[rows, inputs], packed, OUTPUTS, None, None, torch.float32).cpu()
 
+        with patch("torch.cuda.get_device_capability", return_value=divmod(sm, 10)):
+            tilings = module.usable_tiles(x.device)
         for tiling in tilings:
             if simulator := simulators.get((tiling["ROWS"], tiling["COLUMNS"])):
                 with patch.object(module, "_tiling", return_value=tiling), _with_simulator(simulator):
@@ -74,7 +76,7 @@ def _compare(sm, forms, module, tilings, dtype):
 
 def compare_tiles(sm, forms):
     """Before Hopper the 8-bit products are of integers, and so exact."""
-    result = {"bf16": _compare(sm, forms, products, products.TILES, torch.bfloat16)}
+    result = {"bf16": _compare(sm, forms, products, torch.bfloat16)}
     if sm >= 90:
-        result["fp8"] = _compare(sm, forms, quantized, (quantized._SMALL, quantized._LARGE), torch.float8_e4m3fn)
+        result["fp8"] = _compare(sm, forms, quantized, torch.float8_e4m3fn)
     return result

@@ -87,12 +87,13 @@ def test_linear_is_the_same_in_every_tile_and_in_any_rows_or_columns(sized, monk
     """Tensor parallelism relies on the columns. It also adds the residual outside the kernel."""
     from temper.kernels.gpu import products
 
-    m, n, k = sized((70, 150, 70), (3000, 4096, 2048))
+    m, n, k = sized((70, 152, 72), (3000, 4104, 2056))
     x, w, b, residual = rand(m, k).to(GPU), rand(n, k), rand(n), torch.randn(m, n).to(GPU)
-    matrix, bias, tall = weight(w, GPU), weight(b, GPU), rand(1160, 8).to(GPU)
+    matrix, bias, tall = weight(w, GPU), weight(b, GPU), rand(1160, 8)
     whole = kernels.linear(x, matrix, bias, residual)
     assert_close(FP32, (whole, x.cpu().double() @ w.double().T + b + residual.cpu()))
-    assert_close(FP32, (kernels.on(x).matmul(tall, tall[:9].T), tall.cpu().double() @ tall[:9].cpu().double().T))
+    bands = kernels.linear(tall.to(GPU), weight(tall[:9], GPU), fp32=True)
+    assert_close(FP32, (bands, tall.double() @ tall[:9].double().T))
     for rows in (slice(0, 1), slice(7, 57), slice(m - 16, m)):
         assert kernels.linear(x[rows], matrix, bias, residual[rows]).equal(whole[rows])
     for own in (slice(0, n // 2), slice(n - 7, n)):

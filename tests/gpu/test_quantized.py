@@ -54,7 +54,13 @@ def quantized(weight, values, role=Role.FROZEN):
     return loaded(weight, values, role)
 
 
-def test_a_product_follows_the_rule_and_a_row_has_the_same_bits_alone(dtype, sized):
+def each_tile(monkeypatch):
+    for tiling in gpu.quantized.usable_tiles(GPU):
+        monkeypatch.setattr(gpu.quantized, "_tiling", lambda *_, tiling=tiling: tiling)
+        yield tiling
+
+
+def test_a_product_follows_the_rule_and_a_row_has_the_same_bits_alone(dtype, sized, monkeypatch):
     rows, outputs, inputs = sized((19, 37, 150), (3000, 1031, 2100))
     x, values = uneven(rows, inputs, 0).bfloat16().to(GPU).requires_grad_(), uneven(outputs, inputs, 1)
     weight, dy = quantized(Matrix({"a": 5, "b": outputs - 5}, inputs), values), uneven(rows, outputs, 2).bfloat16()
@@ -73,10 +79,12 @@ def test_a_product_follows_the_rule_and_a_row_has_the_same_bits_alone(dtype, siz
         faulty[1, 140], faulty[2, 3] = torch.nan, torch.inf
         is_nan = kernels.linear(faulty.bfloat16().to(GPU), weight).isnan().cpu()
         assert is_nan[1:].all() and not is_nan[0].any()
+        for _ in each_tile(monkeypatch):
+            assert kernels.linear(x, weight, fp32=True).equal(together)
 
 
 @pytest.mark.parametrize("role", [Role.FROZEN, Role.TRAINED])  # One packs an expert at a time, and one all at once.
-def test_experts_follow_the_rule_and_their_adapters_stay_bf16(dtype, sized, role):
+def test_experts_follow_the_rule_and_their_adapters_stay_bf16(dtype, sized, role, monkeypatch):
     tokens, outputs, inputs = sized((4, 21, 130), (3000, 520, 1100))
     x, values = uneven(tokens, inputs, 0).bfloat16().to(GPU).requires_grad_(), uneven(3 * outputs, inputs, 1)
     experts = quantized(Experts({f"experts.{n}.down_proj.weight": outputs for n in range(3)}, inputs, 3), values, role)
@@ -93,6 +101,8 @@ def test_experts_follow_the_rule_and_their_adapters_stay_bf16(dtype, sized, role
     actual.sum().backward()
     by_expert = (right.view(3, outputs, inputs) + ups @ downs).sum(1)
     assert relative_error(x.grad.cpu(), by_expert[ids].sum(1)) < 1e-2
+    for _ in each_tile(monkeypatch) if role is Role.FROZEN else ():
+        assert kernels.grouped_linear(x, experts.stack, ids.to(GPU), experts.adapter).equal(actual)
 
 
 def test_an_fp8_checkpoint_runs_on_its_own_codes_and_is_saved_as_it_was_measured(tmp_path):

@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 launched = set()
 """The names of the kernels that have run."""
@@ -28,7 +29,7 @@ def _rounded(values, to):
 
 
 def _check_inside(pointers, mask):
-    used = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+    used = pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)]
     if used.size and not any(start <= used.min() and used.max() < end for start, end in _extents):
         raise IndexError("a kernel reached outside its tensors")
 
@@ -44,11 +45,18 @@ def mend(patch):
 
     def create_dot(self, a, b, sums, *_):
         assert a.dtype.scalar == b.dtype.scalar and a.dtype.scalar in (*_FLOATS, tl.int8)
-        exact = _wide(a).astype(np.float64) @ _wide(b) + sums.data
-        return TensorHandle(exact.astype(sums.data.dtype), sums.dtype.scalar)
+        left, right, total = _wide(a).astype(np.float64), _wide(b).astype(np.float64), sums.data
+        step = 256 // a.dtype.scalar.primitive_bitwidth  # Tensor cores round after each 16 products, or 32 in 8 bits.
+        for k in range(0, left.shape[-1], step):
+            total = (left[..., k : k + step] @ right[..., k : k + step, :] + total).astype(sums.data.dtype)
+        return TensorHandle(total, sums.dtype.scalar)
 
     def checked(access, mask_at):
-        return lambda self, pointers, *rest: _check_inside(pointers, rest[mask_at]) or access(self, pointers, *rest)
+        def call(self, pointers, *rest, **options):
+            _check_inside(pointers, rest[mask_at])
+            return access(self, pointers, *rest, **options)
+
+        return call
 
     def patch_once(function):
         """Doing it for each call of a device function takes most of the time."""
@@ -65,9 +73,14 @@ def mend(patch):
     patch.setattr(interpreter, "_patch_lang", patch_once)
 
 
+def tensors_among(arguments):
+    arguments = [one.base if isinstance(one, TensorDescriptor) else one for one in arguments]
+    return [one for one in arguments if isinstance(one, torch.Tensor)]
+
+
 def interpret(kernel, arguments, options, _run=InterpretedFunction.run):
     with _one_at_a_time, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), np.errstate(all="ignore"):
-        storages = [one.untyped_storage() for one in arguments if isinstance(one, torch.Tensor)]
+        storages = [one.untyped_storage() for one in tensors_among(arguments)]
         _extents[:] = [(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in storages]
         _patched.clear()
         launched.add(kernel.fn.__name__)

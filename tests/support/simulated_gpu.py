@@ -158,6 +158,8 @@ class _Devices(TorchFunctionMode):
             raise TypeError("can't convert a cuda tensor to numpy")
         if name in _WAITS or name in _COPIES or _copies_from_host(name, args):
             _wait(name)
+        if name in ("mm", "addmm") and (dtype := kwargs.pop("out_dtype", None)):  # Only cuBLAS has the option.
+            args = [one.to(dtype) for one in args]
         result = _mark(func(*args, **kwargs), gpu)
         if name in ("empty", "new_empty", "empty_like"):
             with torch._C._DisableTorchDispatch():
@@ -223,7 +225,7 @@ class _Stream:
 
 def _launch(kernel, *arguments, **options):
     with torch._C.DisableTorchFunction():
-        if {_gpu_of(one) for one in _tensors(arguments)} != {_thread.current}:
+        if {_gpu_of(one) for one in interpreter.tensors_among(arguments)} != {_thread.current}:
             raise ValueError(f"{kernel.fn.__name__} got a pointer that the current GPU cannot reach")
     if _thread.capture is not None:
         _thread.capture.calls.append(lambda: interpreter.interpret(kernel, arguments, options))
@@ -269,7 +271,7 @@ def simulated_gpu():
         "device_count": lambda: 2,
         "get_device_capability": lambda *_: (9, 0),
         "get_device_name": lambda *_: "a simulated GPU",
-        "get_device_properties": lambda device: SimpleNamespace(uuid=_number(device)),
+        "get_device_properties": lambda device: SimpleNamespace(uuid=_number(device), multi_processor_count=4),
         "mem_get_info": lambda *_: (FREE_BYTES, FREE_BYTES),
         **dict.fromkeys(("memory_reserved", "memory_allocated"), lambda *_: _memory.allocated),
         "max_memory_allocated": lambda *_: _memory.peak,

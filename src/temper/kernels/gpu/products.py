@@ -1,87 +1,53 @@
-"""Matrix products. An output has one accumulator, and sums over K in blocks of 64 from first to last."""
+"""Dense matrix products.
+
+In the forward pass an output has one accumulator, to which the tensor cores add 16 products at a time, from the first
+to the last. So its bits depend neither on the shape of its tile nor on how deep a block the tile loads at once.
+The backward pass need not be invariant, and uses cuBLAS.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor, bfloat16, float32
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from temper.kernels.gpu import quantized
-from temper.kernels.gpu.tiles import checked, cover, has_wide_tiles, launch
+from temper.kernels.gpu.product_tiles import Tiling, choose, corner, count_tiles, halves, is_hopper, store_sums
+from temper.kernels.gpu.tiles import checked, has_wide_tiles, launch, row_stride
 
-_DEPTH = tl.constexpr(64)
-_BAND = tl.constexpr(8)
-TILES = (
-    {"ROWS": 128, "COLUMNS": 256, "num_warps": 8, "num_stages": 3},
-    {"ROWS": 128, "COLUMNS": 128, "num_warps": 8, "num_stages": 3},
-    {"ROWS": 64, "COLUMNS": 128, "num_warps": 4, "num_stages": 4},
-    {"ROWS": 64, "COLUMNS": 32, "num_warps": 4, "num_stages": 6},
+
+def _tile(rows: int, columns: int, depth: int, warps: int, stages: int) -> Tiling:
+    return {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth, "num_warps": warps, "num_stages": stages}
+
+
+_LARGEST = _tile(128, 256, 64, 8, 3)
+_HOPPER_TILES = (
+    _LARGEST,
+    _tile(128, 128, 64, 8, 5),
+    _tile(64, 128, 64, 4, 6),
+    _tile(64, 64, 128, 4, 5),
+    _tile(32, 64, 128, 4, 4),
+    _tile(16, 64, 128, 4, 4),
+    _tile(64, 32, 128, 4, 6),
+    _tile(64, 16, 256, 4, 5),
 )
-"""All have at least 64 rows, below which Hopper would change to another instruction."""
-_ENOUGH_TILES = 96
+"""A few rows take narrow tiles, so that all cores read weights, and deep blocks, so that many bytes are on their way."""
+_OTHER_TILES = (_LARGEST, _tile(128, 128, 64, 8, 3), _tile(64, 128, 64, 4, 4), _tile(64, 32, 64, 4, 6))
+"""All have at least 64 rows, below which Blackwell would change to another instruction."""
+_PART = tl.constexpr(64)
 
 
-def usable_tiles(device: torch.device) -> Sequence[dict[str, int]]:
-    return TILES if has_wide_tiles(device) else TILES[1:]
+def usable_tiles(device: torch.device) -> Sequence[Tiling]:
+    return _HOPPER_TILES if is_hopper(device) else _OTHER_TILES if has_wide_tiles(device) else _OTHER_TILES[1:]
 
 
-def _tiling(out: Tensor, matrices: int = 1) -> dict[str, int]:
-    """The largest tile that is more than half full, and of which there are enough to keep the GPU busy."""
-    rows, width = out.shape
-    for tiling in usable_tiles(out.device):
-        height, columns = tiling["ROWS"], tiling["COLUMNS"]
-        is_full = 2 * width > columns and (height == 64 or 2 * rows > height * matrices)
-        if is_full and max(cover(rows, height), min(rows, matrices)) * cover(width, columns) >= _ENOUGH_TILES:
-            return tiling
-    return TILES[-1]
+def _tiling(out: Tensor) -> Tiling:
+    return choose(usable_tiles(out.device), *out.shape)
 
 
-@triton.jit
-def _product(
-    left: tl.tensor,
-    has_row: tl.tensor,
-    right: tl.tensor,
-    has_column: tl.tensor,
-    depth: tl.tensor,
-    left_step: tl.tensor,
-    right_step: tl.tensor,
-) -> Any:
-    """`left` [rows] and `right` [columns] point to where the vectors to multiply begin."""
-    sums = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
-    k = tl.arange(0, _DEPTH)
-    a, b = left[:, None] + k[None, :] * left_step, right[None, :] + k[:, None] * right_step
-    for start in range(0, depth, _DEPTH):
-        x = tl.load(a, mask=has_row[:, None] & (k[None, :] < depth - start), other=0.0)
-        w = tl.load(b, mask=has_column[None, :] & (k[:, None] < depth - start), other=0.0)
-        sums = tl.dot(x, w, sums)
-        a += _DEPTH * left_step
-        b += _DEPTH * right_step
-    return sums
-
-
-@triton.jit
-def _store_sums(
-    sums: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    row: tl.tensor,
-    first: tl.tensor,
-) -> None:
-    column = first + tl.arange(0, sums.shape[1])
-    at, inside = row.to(tl.int64)[:, None] * width + column[None, :], (row < rows)[:, None] & (column < width)[None, :]
-    if bias is not None:
-        sums += tl.load(bias + column, mask=column < width, other=0.0)[None, :]
-    if residual is not None:
-        sums += tl.load(residual + at, mask=inside, other=0.0)
-    tl.store(out + at, sums, mask=inside)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _linear(
     x: tl.tensor,
     weight: tl.tensor,
@@ -92,39 +58,96 @@ def _linear(
     width: tl.tensor,
     depth: tl.tensor,
     x_stride: tl.tensor,
-    x_step: tl.tensor,
     weight_stride: tl.tensor,
-    weight_step: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    # Programs go down a band of row tiles first, so that neighbours find each other's operands in the L2 cache.
-    in_band = _BAND * tl.cdiv(width, COLUMNS)
-    top, within = tl.program_id(0) // in_band * _BAND, tl.program_id(0) % in_band
-    height = tl.minimum(tl.cdiv(rows, ROWS) - top, _BAND)
-    row = (top + within % height) * ROWS + tl.arange(0, ROWS)
-    first = within // height * COLUMNS
-    column = first + tl.arange(0, COLUMNS)
-    left, right = x + row.to(tl.int64) * x_stride, weight + column.to(tl.int64) * weight_stride
-    sums = _product(left, row < rows, right, column < width, depth, x_step, weight_step)
-    if COLUMNS > 64 and residual is not None:  # The sums and a whole tile of the residual would not fit in registers.
-        low, high = tl.split(tl.permute(tl.reshape(sums, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
-        _store_sums(low, bias, residual, out, rows, width, row, first)
-        _store_sums(high, bias, residual, out, rows, width, row, first + COLUMNS // 2)
+    top, left = corner(tl.program_id(0), rows, width, ROWS, COLUMNS)
+    row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[:, None]
+    k = tl.arange(0, DEPTH)[None, :]
+    x, weight = x + row.to(tl.int64) * x_stride + k, weight + column.to(tl.int64) * weight_stride + k
+    SWAPS: tl.constexpr = ROWS < 64 and COLUMNS >= 64  # The left operand of wgmma has 64 rows.
+    sums = tl.zeros((COLUMNS, ROWS) if SWAPS else (ROWS, COLUMNS), tl.float32)
+    for start in range(0, depth, DEPTH):
+        a = tl.load(x + start, mask=(row < rows) & (k < depth - start), other=0.0)
+        b = tl.load(weight + start, mask=(column < width) & (k < depth - start), other=0.0)
+        sums = tl.dot(b, a.T, sums) if SWAPS else tl.dot(a, b.T, sums)
+    store_sums(sums.T if SWAPS else sums, bias, residual, out, rows, width, top, left)
+
+
+@triton.jit
+def _store_parts(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    width: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+) -> None:
+    """Each part passes through what the operands leave of shared memory."""
+    if sums.shape[1] > _PART:
+        low, high = halves(sums)
+        _store_parts(low, bias, residual, out, width, top, left)
+        _store_parts(high, bias, residual, out, width, top, left + low.shape[1])
     else:
-        _store_sums(sums, bias, residual, out, rows, width, row, first)
+        if bias is not None:
+            column = left + tl.arange(0, _PART)[None, :]
+            sums += tl.load(bias + column, mask=column < width, other=0.0)
+        if residual is not None:
+            sums += residual.load([top, left])
+        out.store([top, left], sums.to(out.dtype))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _persistent_linear(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    bias: tl.tensor,
+    residual: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """A program for each core takes tile after tile, and loads the next by TMA while it stores the last."""
+    first, step = tl.program_id(0), tl.num_programs(0)
+    stored = first - step  # With a counter of their own, the stores do not hold back the next tile's loads.
+    for number in tl.range(first, tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), step, flatten=True):
+        top, left = corner(number, rows, width, ROWS, COLUMNS)
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for block in range(tl.cdiv(depth, DEPTH)):
+            sums = tl.dot(x.load([top, block * DEPTH]), weight.load([left, block * DEPTH]).T, sums)
+        stored += step
+        top, left = corner(stored, rows, width, ROWS, COLUMNS)
+        _store_parts(sums, bias, residual, out, width, top, left)
+
+
+def _suits_tma(matrix: Tensor) -> bool:
+    return matrix.storage_offset() * matrix.itemsize % 16 == matrix.stride(0) * matrix.itemsize % 16 == 0
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> Tensor:
-    """out = x @ weight.T + bias + residual. Either operand may be a transposed view."""
-    if x.dtype is not bfloat16 or weight.dtype is not bfloat16:
-        raise TypeError(f"expected bf16 operands, not {x.dtype} and {weight.dtype}")
+    strides = row_stride(x, bfloat16), row_stride(weight, bfloat16)
     if x.shape[1] != weight.shape[1]:
         raise ValueError(f"rows of width {x.shape[1]} do not fit this matrix")
-    (rows, width), tiling = out.shape, _tiling(out)
-    grid = (cover(rows, tiling["ROWS"]) * cover(width, tiling["COLUMNS"]),)
-    sizes = rows, width, x.shape[1], *x.stride(), *weight.stride()
-    launch(_linear, grid, x, weight, bias, residual, out, *sizes, **tiling)
+    tiling, sizes = _tiling(out), (*out.shape, x.shape[1])
+    tiles = count_tiles(tiling, *out.shape)
+    if tiling is _LARGEST and is_hopper(x.device) and all(map(_suits_tma, (x, weight, out))):
+        part, describe = [tiling["ROWS"], _PART.value], TensorDescriptor.from_tensor
+        operands = (
+            describe(x, [tiling["ROWS"], tiling["DEPTH"]]),
+            describe(weight, [tiling["COLUMNS"], tiling["DEPTH"]]),
+        )
+        results = None if residual is None else describe(residual, part), describe(out, part)
+        cores = torch.cuda.get_device_properties(x.device).multi_processor_count
+        launch(_persistent_linear, (min(tiles, cores),), *operands, bias, *results, *sizes, **tiling)
+    else:
+        launch(_linear, (tiles,), x, weight, bias, residual, out, *sizes, *strides, **tiling)
     return out
 
 
@@ -151,7 +174,7 @@ def unpack_rows(packed: Tensor, shape: Sequence[int], ids: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return _multiply(a.bfloat16(), b.bfloat16().T, None, None, a.new_empty(len(a), b.shape[1], dtype=float32))
+    return torch.mm(a.bfloat16(), b.bfloat16(), out_dtype=float32)
 
 
 def linear(
@@ -165,10 +188,10 @@ def linear(
 
 
 def input_grad(dy: Tensor, transposed: Tensor, width: int) -> Tensor:
-    return dy @ transposed.T  # The backward pass need not be invariant, and cuBLAS is faster.
+    return dy @ transposed.T
 
 
 def weight_grad(dy: Tensor, x: Tensor, out: Tensor, *, accumulate: bool = False) -> None:
     if out.dtype is not float32 or not out.is_contiguous():
         raise TypeError("a gradient must be contiguous fp32")
-    _multiply(dy.T, x.T, None, out if accumulate else None, out)
+    torch.addmm(out, dy.T, x, out_dtype=float32, beta=int(accumulate), out=out)

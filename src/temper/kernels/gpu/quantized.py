@@ -4,7 +4,7 @@ The tensor cores sum one block of 128 from zero. That sum is scaled and added in
 so an output does not depend on its tile, and Hopper's short FP8 accumulator never holds more than a block.
 
 A packed matrix has its codes as [height, 128 * blocks], and then its fp32 scales as [blocks, height], which fill one
-more row for every 32. The height is a multiple of 128, so no load needs a mask. What the spare rows hold reaches only
+more row for every 32. The height is a multiple of 128, so no weight needs a mask. What the spare rows hold reaches only
 outputs that are not stored. A product packs its inputs in the same way.
 """
 
@@ -17,26 +17,43 @@ import triton.language as tl
 from torch import Tensor, bfloat16
 
 from temper.kernels import quantization
+from temper.kernels.gpu.product_tiles import Tiling, choose, corner, count_tiles, is_hopper, store_sums
 from temper.kernels.gpu.tiles import cover, launch, owner, ragged_tiles
 from temper.kernels.metadata import FP8, LARGEST_CODE, SCALE_BLOCK
 
 _BLOCK = tl.constexpr(SCALE_BLOCK)
 _ROWS = tl.constexpr(16)
-_BAND = tl.constexpr(8)
 _RANK_STEP = tl.constexpr(16)
-_SMALL = {"ROWS": 64, "COLUMNS": 32, "num_warps": 4, "num_stages": 5}
-_LARGE = {"ROWS": 128, "COLUMNS": 128, "num_warps": 8, "num_stages": 3}
-"""Both have at least 64 rows, below which Hopper would change to another instruction."""
-_ENOUGH_TILES = 96
+
+
+def _tile(rows: int, columns: int, blocks: int, warps: int, stages: int) -> Tiling:
+    """A program takes `blocks` blocks in each turn of its loop."""
+    return {"ROWS": rows, "COLUMNS": columns, "BLOCKS": blocks, "STAGES": stages, "num_warps": warps}
+
+
+_HOPPER_TILES = (
+    _tile(64, 128, 1, 4, 4),
+    _tile(64, 64, 1, 4, 5),
+    _tile(32, 64, 2, 4, 4),
+    _tile(16, 64, 2, 4, 4),
+    _tile(64, 32, 2, 4, 5),
+    _tile(64, 16, 2, 4, 6),
+)
+"""Each has a side of 64, and so gets wgmma. In FP8, mma.sync rounds otherwise."""
+_OTHER_TILES = (_tile(128, 128, 1, 8, 3), _tile(64, 32, 1, 4, 5))
+"""Both have at least 64 rows, below which Blackwell would change to another instruction."""
 
 
 def eight_bit_dtype(device: torch.device) -> torch.dtype:
     return FP8 if torch.cuda.get_device_capability(device) >= (9, 0) else torch.int8
 
 
-def _tiling(rows: int, width: int, matrices: int = 1) -> dict[str, int]:
-    is_large = rows > 64 * matrices and cover(rows, 128) * cover(width, 128) >= _ENOUGH_TILES
-    return _LARGE if is_large else _SMALL
+def usable_tiles(device: torch.device) -> Sequence[Tiling]:
+    return _HOPPER_TILES if is_hopper(device) else _OTHER_TILES
+
+
+def _tiling(out: Tensor, matrices: int = 1) -> Tiling:
+    return choose(usable_tiles(out.device), len(out), out.shape[1], matrices)
 
 
 @triton.jit
@@ -109,25 +126,29 @@ def _block_product(
     x: tl.tensor,
     x_height: tl.tensor,
     row: tl.tensor,
+    has_row: tl.tensor,
     weight: tl.tensor,
     weight_height: tl.tensor,
     column: tl.tensor,
     width: tl.tensor,
+    BLOCKS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> Any:
     """A `column` of the result is a row of `weight`."""
-    k = tl.arange(0, _BLOCK)
-    a, a_scales = x + row.to(tl.int64)[:, None] * width + k[None, :], _scales_of(x, x_height, width)
-    b = weight + column.to(tl.int64)[None, :] * width + k[:, None]
-    b_scales = _scales_of(weight, weight_height, width)
-    sums = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
-    for _ in range(0, width, _BLOCK):
-        scales = tl.load(a_scales + row)[:, None] * tl.load(b_scales + column)[None, :]
-        sums = tl.fma(tl.dot(tl.load(a), tl.load(b)).to(tl.float32), scales, sums)
-        a += _BLOCK
-        b += _BLOCK
-        a_scales += x_height
-        b_scales += weight_height
-    return sums
+    k = tl.arange(0, _BLOCK)[None, :]
+    x_codes, x_scales = x + row.to(tl.int64)[:, None] * width + k, _scales_of(x, x_height, width) + row
+    codes, scales = weight + column.to(tl.int64)[:, None] * width + k, _scales_of(weight, weight_height, width) + column
+    SWAPS: tl.constexpr = row.shape[0] < 64  # The left operand of wgmma has 64 rows.
+    sums = tl.zeros((column.shape[0], row.shape[0]) if SWAPS else (row.shape[0], column.shape[0]), tl.float32)
+    # A loop that names its own stages loads the scales ahead too, and not only the operands of a dot.
+    for block in tl.range(width // _BLOCK, num_stages=STAGES, loop_unroll_factor=BLOCKS):
+        a, b = tl.load(x_codes + block * _BLOCK, mask=has_row[:, None], other=0.0), tl.load(codes + block * _BLOCK)
+        a_scales, b_scales = tl.load(x_scales + block * x_height), tl.load(scales + block * weight_height)
+        if SWAPS:
+            sums = tl.fma(tl.dot(b, a.T).to(tl.float32), b_scales[:, None] * a_scales[None, :], sums)
+        else:
+            sums = tl.fma(tl.dot(a, b.T).to(tl.float32), a_scales[:, None] * b_scales[None, :], sums)
+    return sums.T if SWAPS else sums
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -144,21 +165,13 @@ def _quantized_linear(
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    # Programs go down a band of row tiles first, so that neighbours find each other's operands in the L2 cache.
-    in_band = _BAND * tl.cdiv(outputs, COLUMNS)
-    top, within = tl.program_id(0) // in_band * _BAND, tl.program_id(0) % in_band
-    band = tl.minimum(tl.cdiv(rows, ROWS) - top, _BAND)
-    row = (top + within % band) * ROWS + tl.arange(0, ROWS)
-    column = within // band * COLUMNS + tl.arange(0, COLUMNS)
-    sums = _block_product(x, x_height, row, weight, weight_height, column, width)
-    at = row.to(tl.int64)[:, None] * outputs + column[None, :]
-    inside = (row < rows)[:, None] & (column < outputs)[None, :]
-    if bias is not None:
-        sums += tl.load(bias + column, mask=column < outputs, other=0.0)[None, :]
-    if residual is not None:
-        sums += tl.load(residual + at, mask=inside, other=0.0)
-    tl.store(out + at, sums, mask=inside)
+    top, left = corner(tl.program_id(0), rows, outputs, ROWS, COLUMNS)
+    row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
+    sums = _block_product(x, x_height, row, row < rows, weight, weight_height, column, width, BLOCKS, STAGES)
+    store_sums(sums, bias, residual, out, rows, outputs, top, left)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -180,6 +193,8 @@ def _quantized_grouped_linear(
     biases: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     group, start = owner(firsts, count, tl.program_id(0), 1, 1, ROWS)
     begin, end = tl.load(firsts + group) + start, tl.load(firsts + group + 1)
@@ -187,7 +202,8 @@ def _quantized_grouped_linear(
         place, column = begin + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         row, has_column = tl.load(order + tl.minimum(place, end - 1)), column < outputs
         weight = _own_matrix(weights, group, weight_height, width)
-        sums = _block_product(x, x_height, row // repeat, weight, weight_height, column, width)
+        source, has_row = row // repeat, place < end
+        sums = _block_product(x, x_height, source, has_row, weight, weight_height, column, width, BLOCKS, STAGES)
         if low is not None:  # An adapter stays bf16.
             lows, up = low + row.to(tl.int64) * rank, ups + (group.to(tl.int64) * outputs + column) * rank
             for first in range(0, rank, _RANK_STEP):
@@ -197,7 +213,7 @@ def _quantized_grouped_linear(
                 sums = tl.dot(a, b, sums)
         if biases is not None:
             sums += tl.load(biases + group * outputs + column, mask=has_column, other=0.0)[None, :]
-        inside = (place < end)[:, None] & has_column[None, :]
+        inside = has_row[:, None] & has_column[None, :]
         tl.store(out + row.to(tl.int64)[:, None] * outputs + column[None, :], sums, mask=inside)
 
 
@@ -261,8 +277,8 @@ def _inputs_for(packed: Tensor, x: Tensor) -> tuple[Tensor, tuple[int, int, int]
 
 
 def linear(x: Tensor, packed: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> Tensor:
-    (inputs, sizes), tiling = _inputs_for(packed, x), _tiling(*out.shape)
-    grid = (cover(len(out), tiling["ROWS"]) * cover(out.shape[1], tiling["COLUMNS"]),)
+    (inputs, sizes), tiling = _inputs_for(packed, x), _tiling(out)
+    grid = (count_tiles(tiling, *out.shape),)
     launch(_quantized_linear, grid, inputs, packed, bias, residual, out, *out.shape, *sizes, **tiling)
     return out
 
@@ -279,7 +295,8 @@ def grouped_linear(
 ) -> Tensor:
     """`order` lists the result's rows by their matrix, and `firsts` says where in it each matrix's rows begin."""
     (inputs, sizes), count = _inputs_for(packed, x), len(packed)
-    out, tiling = x.new_empty(len(order), outputs), _tiling(len(order), outputs, count)
+    out = x.new_empty(len(order), outputs)
+    tiling = _tiling(out, count)
     grid = ragged_tiles(len(order), count, tiling["ROWS"]) if len(x) else 0, cover(outputs, tiling["COLUMNS"])
     counts, update = (count, len(order) // max(len(x), 1), outputs), (low, up, 0 if low is None else low.shape[1])
     launch(

@@ -23,10 +23,11 @@ _LOCKS: dict[int, threading.Lock] = {}
 """One for each kernel. Triton marks a kernel as loaded before it is, so a second thread could launch a null handle."""
 
 
-def launch(kernel: Any, grid: Sequence[int], first: Tensor, /, *arguments: object, **options: object) -> None:
+def launch(kernel: Any, grid: Sequence[int], first: Any, /, *arguments: object, **options: object) -> None:
     """Launches on the GPU that holds `first`. As on the CPU, the compiler may not fuse operations by itself."""
     if all(grid):
-        with torch.cuda.device(first.device), _LOCKS.setdefault(id(kernel), threading.Lock()):
+        device = first.device if isinstance(first, Tensor) else first.base.device  # It may be a TMA descriptor.
+        with torch.cuda.device(device), _LOCKS.setdefault(id(kernel), threading.Lock()):
             kernel[tuple(grid)](first, *arguments, enable_fp_fusion=False, **options)
 
 
