@@ -23,7 +23,9 @@ from temper.kernels import (
     Activation,
     AttentionMetadata,
     AttentionShape,
+    CacheWrite,
     Grouping,
+    HeadNorms,
     Heads,
     KeyPooling,
     QkvLayout,
@@ -87,12 +89,14 @@ def forward(rows, sequences, delta_dim, vocab, *, trains):
     both, forced, unaligned = fp32(rows, 160), int32(rows, 8) if trains else None, fp32(rows + 1)[int(trains) :][:rows]
     yield "rms_norm", partial(gpu.rms_norm, x, fp32(2048), 1e-6)
     yield "layer_norm", partial(gpu.layer_norm, both[:, :128], gain, gain, 1e-6)
-    yield "qk_norm", partial(gpu.qk_norm, qkv, QkvLayout(*HEADS), (gain, gain), 1e-6)
+    heads = qkv, QkvLayout(*HEADS), HeadNorms(gain, gain, 1e-6), fp32(rows, 128)
+    write = None if trains else CacheWrite(metadata, bf16(9, HEADS.page_size))
+    yield "prepare_heads", partial(gpu.prepare_heads, *heads, write)
     yield "gate", partial(gpu.gate_heads, bf16(rows, 2048), bf16(rows, 5120), GATED)
     yield "add_rms_norm", partial(gpu.add_rms_norm, x, x, fp32(2048), fp32(1), 1e-6)
     yield "glu", partial(gpu.glu, bf16(rows, 12_288), None, Activation())
     yield "soft_cap", partial(gpu.logistic, logits, 1 / 15, 60.0, -30.0, in_place=True)
-    yield "rope", partial(gpu.rope, qkv, fp32(rows, 128), Rotation(24, 128), 1)
+    yield "rope", partial(gpu.rope, bf16(rows, 64 * 576), fp32(rows, 64), Rotation(64, 576, 512, True), 1)
     yield "store_kv", partial(gpu.store_kv, qkv[:, 2048:], HEADS.shape, metadata, bf16(9, HEADS.page_size))
     for name, (shape, sinks) in DENSE.items():
         queries, cache = bf16(rows, shape.queries * shape.dim), bf16(9, 16 * shape.entry_size)
@@ -135,7 +139,9 @@ def others(delta_dim, vocab, rows=2048):
     yield "mix_backward", partial(gpu.mix_backward, fp32(rows, 6144), bf16(8 * rows, 6144), fp32(rows, 8))
     by_head = bf16(64 * rows, 256), grouping_of(64 * rows, 64)
     yield "heads_backward", partial(gpu.grouped_linear, *by_head, bf16(64, 256, 512).mT, 512, 256)
-    yield "norm_backward", partial(gpu.rms_norm_backward, x, fp32(rows, 2048), fp32(2048), 1e-6)
+    yield "norm_backward", partial(gpu.branch_off_backward, x, *[fp32(rows, 2048)] * 2, fp32(2048), 1e-6)
+    heads = qkv, QkvLayout(*HEADS), HeadNorms(fp32(128), fp32(128), 1e-6), fp32(rows, 128)
+    yield "prepare_heads_backward", partial(gpu.prepare_heads_backward, x, x, *heads)
     yield (
         "glu_backward",
         partial(gpu.glu_backward, bf16(rows, 6144), bf16(rows, 12_288), Activation(1.7, 0.1, 7.0, 1.0)),

@@ -121,10 +121,56 @@ def test_layer_norm_of_some_columns():
     assert_close(BF16, (out, functional.layer_norm(wide[:, :21].double(), [21], g.double(), b.double(), 1e-2)))
 
 
-def test_the_norms_of_heads_and_the_gate():
+def test_the_norms_of_heads_and_the_gate(sized):
     for layout in LAYOUTS:
         check_norms_and_gate(GPU, layout, 9)
     check_norms_and_gate(GPU, LAYOUTS[1], 0)
+    check_norms_and_gate(GPU, QkvLayout(9, 3, 64), 9, normed=False)
+    check_norms_and_gate(GPU, QkvLayout(16, 8, 128), sized(2, 301))
+    check_norms_and_gate(GPU, QkvLayout(8, 2, 256, gated=True), sized(2, 301))
+
+
+@torch.no_grad()
+def test_heads_go_into_the_cache_as_store_kv_puts_them():
+    """The second sequence shares the first one's first rows, which so go to two slots."""
+    heads, spans = Heads(10, 4, 128), [Span(3, 3, [2], [0, 1, 2]), Span(1, 3, [0], [0, 1, 3])]
+    metadata, gain = AttentionMetadata.of(spans, GPU), weight(rand(128), GPU)
+    inputs = rand(4, 18 * 128).to(GPU), QkvLayout(*heads), (gain, gain), 1e-6, torch.randn(4, 128).to(GPU)
+    fused, apart = torch.zeros(2, 3, heads.page_size, dtype=torch.bfloat16, device=GPU)
+    written, plain = kernels.prepare_heads(*inputs, kernels.CacheWrite(metadata, fused)), kernels.prepare_heads(*inputs)
+    kernels.on(apart).store_kv(plain[1], heads.shape, metadata, apart)
+    assert fused.equal(apart) and apart.any() and torch.cat(written, 1).equal(torch.cat(plain, 1))
+
+
+@pytest.mark.parametrize("reads_twice", [False, True])
+def test_a_branch_sums_the_gradients_of_the_norm_and_of_the_stream(reads_twice):
+    """With a second reader, the rounded gradient that the kernel leaves for the matmul is out of date."""
+    x, w, g, dy, donward = rand(19, 5), rand(70, 5), rand(70), rand(19, 70), torch.randn(19, 70)
+    (x64, w64, g64), matrix, gain, [x] = exact(x, w, g), weight(w, GPU), weight(g, GPU), there(x)
+    stream, stream64 = kernels.linear(x, matrix, fp32=True), x64 @ w64.T
+    ours = 3 * reads_twice * stream if reads_twice else None, *kernels.branch_off(stream, gain, 1e-2)
+    expected = 3 * stream64, functional.rms_norm(stream64, [70], g64, 1e-2), stream64
+    grads, first = (donward, dy, donward), not reads_twice
+    torch.autograd.backward(ours[first:], [grad.to(GPU) for grad in grads[first:]])
+    torch.autograd.backward(expected[first:], [grad.double() for grad in grads[first:]])
+    assert_close(BF16, (x.grad, x64.grad), (matrix.master.grad, w64.grad), (gain.master.grad, g64.grad))
+
+
+def test_backward_sums_into_the_gradient_in_place_and_autograd_grad_leaves_it_alone():
+    table, tokens = weight(rand(50, 24), GPU), torch.tensor([3, 7, 3, 49], dtype=torch.int32, device=GPU)
+
+    def loss():
+        x = kernels.linear(kernels.to_bf16(kernels.embed(tokens, table)), table)[:, :24].contiguous()
+        return kernels.token_logprobs(x, table, tokens, 1.0, [None] * 4)[0].sum()
+
+    [once] = torch.autograd.grad(loss(), table.master)
+    assert table.master.grad is None
+    loss().backward()
+    place = table.master.grad.data_ptr()
+    assert torch.autograd.grad(loss(), table.master)[0].equal(once)
+    loss().backward()
+    assert table.master.grad.data_ptr() == place
+    assert_close(FP32, (table.master.grad, 2 * once.cpu()))
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -153,7 +199,7 @@ def test_ops_on_rows_ignore_the_rest_of_the_batch(sized, width):
     for op in (
         lambda x: kernels.rms_norm(x, gain, 1e-6),
         lambda x: kernels.layer_norm(x, gain, gain, 1e-6),
-        lambda x: kernels.qk_norm(x.bfloat16(), heads, half, half, 1e-6),
+        lambda x: kernels.prepare_heads(x.bfloat16(), heads, (half, half), 1e-6, x[:, :16].contiguous())[1],
         lambda x: kernels.glu(x.bfloat16()),
         lambda x: kernels.rope(x.bfloat16(), x, Rotation(1, width)),
         lambda x: kernels.mix(x.bfloat16(), x[:, :1].contiguous(), x),
@@ -520,7 +566,7 @@ def test_adamw_is_torchs():
     for step in range(1, 4):
         expected.grad = torch.randn_like(expected)
         grad = 2 * expected.grad.to(GPU)
-        assert ops.sum_of_squares(grad) == pytest.approx(4 * expected.grad.square().sum().item(), rel=1e-5)
+        assert ops.sum_of_squares([grad, grad / 2]) == pytest.approx(5 * expected.grad.square().sum().item(), rel=1e-5)
         ops.adamw(ours, grad, moments, step=step, grad_scale=0.5, **settings)
         torch.optim.AdamW.step(optimizer)
     assert_close(1e-5, (ours, expected))

@@ -22,6 +22,7 @@ LAYOUTS = [
     QkvLayout(3, 2, 21),
     QkvLayout(3, 2, 20, gated=True, value_norm=True),
     QkvLayout(2, 1, 6, k_eq_v=True, value_norm=True),
+    QkvLayout(2, 1, 6, k_eq_v=True),
     QkvLayout(2, 0, 6, value_norm=True),
 ]
 
@@ -82,17 +83,25 @@ def check_chunks(device, heads, window, has_sinks, chunks):
         assert attend(qkv[done:end], shape, replace(metadata, pages=pages), cache, sinks).equal(whole[done:end])
 
 
-def check_norms_and_gate(device, layout, rows):
+def check_norms_and_gate(device, layout, rows, normed=True):
     queries, kv, dim = layout[:3]
-    sizes = [queries * (1 + layout.gated), kv, kv * (1 - layout.k_eq_v)]
-    projected, gains, dy = rand(rows, sum(sizes) * dim), (rand(dim), rand(dim)), rand(rows, layout.width)
+    sizes, half = [queries * (1 + layout.gated), kv, kv * (1 - layout.k_eq_v)], dim // (2 + 2 * layout.gated)
+    projected, gains, dy = rand(rows, sum(sizes) * dim), [rand(dim), rand(dim)] * normed, rand(rows, layout.width)
     (projected64, *gains64), gains = exact(projected, *gains), [weight(gain, device) for gain in gains]
     q, k, v = projected64.view(rows, sum(sizes), dim).split(sizes, 1)
     q, gates, v = *((q[:, ::2], q[:, 1::2]) if layout.gated else (q, None)), k if layout.k_eq_v else v
-    q, k = (functional.rms_norm(part, [dim], gain, 1e-2) for part, gain in zip((q, k), gains64, strict=True))
+    if normed:
+        q, k = (functional.rms_norm(part, [dim], gain, 1e-2) for part, gain in zip((q, k), gains64, strict=True))
     v = functional.rms_norm(v, [dim], eps=1e-2) if layout.value_norm else v
+    angles = torch.randn(rows, half)
+
+    def turned(x):
+        pairs = torch.complex(x[..., :half], x[..., half : 2 * half]) * (1j * angles[:, None]).exp()
+        return torch.cat([pairs.real, pairs.imag, x[..., 2 * half :]], 2)
+
+    q, k, cos_sin = turned(q), turned(k), torch.cat([angles.cos(), angles.sin()], 1).to(device)
     projected = projected.to(device).requires_grad_()
-    out = kernels.qk_norm(projected, layout, *gains, 1e-2)
+    out = torch.cat(kernels.prepare_heads(projected, layout, gains or None, 1e-2, cos_sin), 1)
     if layout.gated:
         gated = kernels.gate_heads(out[:, : queries * dim].contiguous(), projected, layout)
         out, q = torch.cat([gated, out[:, queries * dim :]], 1), q * gates.sigmoid()

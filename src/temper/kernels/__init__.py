@@ -8,7 +8,7 @@ gradient, `on(tensor)` gives the back end of the tensor's device.
 # mypy: implicit-reexport
 
 from temper.kernels.activations import glu, glu_apart, sigmoid
-from temper.kernels.attend import attention, gate_heads, qk_norm
+from temper.kernels.attend import attention, gate_heads, prepare_heads
 from temper.kernels.backend import Recording, backend_for, on
 from temper.kernels.copies import Download, upload
 from temper.kernels.cpu.runtime import active_path, core, in_huge_pages, paths, set_threads, threads, use_path
@@ -41,7 +41,17 @@ from temper.kernels.head import (
 )
 from temper.kernels.hyper import hyper_gates, mix_streams
 from temper.kernels.index_loss import ALL_ROWS, AttentionTarget, IndexerOutput, index_loss
-from temper.kernels.layers import add_rms_norm, embed, layer_norm, linear, rms_norm, rope, take_rows, to_bf16
+from temper.kernels.layers import (
+    add_rms_norm,
+    branch_off,
+    embed,
+    layer_norm,
+    linear,
+    rms_norm,
+    rope,
+    take_rows,
+    to_bf16,
+)
 from temper.kernels.metadata import (
     FULL_ATTENTION,
     PAGE_TOKENS,
@@ -49,7 +59,9 @@ from temper.kernels.metadata import (
     AttentionMetadata,
     AttentionShape,
     CacheGroup,
+    CacheWrite,
     Grouping,
+    HeadNorms,
     Heads,
     KeyGather,
     KeyPooling,

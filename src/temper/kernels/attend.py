@@ -8,17 +8,28 @@ from torch.autograd import Function
 
 from temper.kernels.backend import on
 from temper.kernels.layers import record, wanted_grads
-from temper.kernels.metadata import AttentionMetadata, AttentionShape, QkvLayout
+from temper.kernels.metadata import AttentionMetadata, AttentionShape, CacheWrite, HeadNorms, QkvLayout
 from temper.kernels.weights import Vector
 
 
-def qk_norm(projected: Tensor, layout: QkvLayout, query_gain: Vector, key_gain: Vector, eps: float) -> Tensor:
-    """Returns [queries | keys | values], after RMSNorm of each head."""
-    gains = query_gain.packed(), key_gain.packed()
+def prepare_heads(
+    projected: Tensor,
+    layout: QkvLayout,
+    gains: tuple[Vector, Vector] | None,
+    eps: float,
+    cos_sin: Tensor,
+    write: CacheWrite | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the queries and [keys | values], after RoPE. With `gains`, for queries and keys, heads are first normed.
+
+    With `write`, the keys and values go into the cache too. They must then all be this rank's own.
+    """
+    norms = None if gains is None else HeadNorms(gains[0].packed(), gains[1].packed(), eps)
     if not is_grad_enabled():
-        return on(projected).qk_norm(projected, layout, gains, eps)
-    out: Tensor = record(_QkNorm, projected, query_gain.master, key_gain.master, gains, layout, eps)
-    return out
+        return _prepare_heads(projected, layout, norms, cos_sin, write)
+    masters = (None, None) if gains is None else (gain.master for gain in gains)
+    queries, entries = record(_PrepareHeads, projected, *masters, layout, norms, cos_sin, write)
+    return queries, entries
 
 
 def gate_heads(x: Tensor, projected: Tensor, layout: QkvLayout) -> Tensor:
@@ -33,13 +44,16 @@ def attention(
     metadata: AttentionMetadata,
     cache: Tensor,
     sinks: Vector | None = None,
+    *,
+    stored: bool = False,
 ) -> Tensor:
-    """Writes `entries`, which are [keys | values], into `cache` [pages, page_size], and then attends causally.
+    """Attends causally. Unless they are `stored`, it first writes `entries`, [keys | values], into `cache`.
 
     A head's sink is one more logit in its softmax. It has no value, so it lets the head attend to nothing.
     """
     entries, packed = metadata.all_keys(entries), None if sinks is None else sinks.packed()
-    on(entries).store_kv(entries, shape, metadata, cache)
+    if not stored:
+        on(entries).store_kv(entries, shape, metadata, cache)
     if not is_grad_enabled():
         return on(queries).attention(queries, shape, metadata, cache, packed, None)
     master = None if sinks is None else sinks.master
@@ -47,46 +61,33 @@ def attention(
     return out
 
 
-def _by_head(projected: Tensor, layout: QkvLayout) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of the projected queries, keys and values, each [rows, heads, dim]."""
-    heads, step = torch.unflatten(projected, 1, (projected.shape[1] // layout.dim, layout.dim)), 1 + layout.gated
-    kv = heads[:, step * layout.queries :]
-    return heads[:, : step * layout.queries : step], kv[:, : layout.kv], kv[:, kv.shape[1] - layout.kv :]
+def _prepare_heads(
+    projected: Tensor, layout: QkvLayout, norms: HeadNorms | None, cos_sin: Tensor, write: CacheWrite | None
+) -> tuple[Tensor, Tensor]:
+    heads, size = on(projected).prepare_heads(projected, layout, norms, cos_sin, write), layout.queries * layout.dim
+    return heads[:, :size], heads[:, size:]
 
 
-class _QkNorm(Function):
+class _PrepareHeads(Function):
     @staticmethod
     def forward(
         ctx: Any,
         projected: Tensor,
         query_master: Tensor | None,
         key_master: Tensor | None,
-        gains: tuple[Tensor, Tensor],
         layout: QkvLayout,
-        eps: float,
-    ) -> Tensor:
-        ctx.layout, ctx.gains, ctx.eps = layout, gains, eps
-        ctx.save_for_backward(projected)
-        return on(projected).qk_norm(projected, layout, gains, eps)
+        norms: HeadNorms | None,
+        cos_sin: Tensor,
+        write: CacheWrite | None,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.form = layout, norms, cos_sin
+        ctx.save_for_backward(None if norms is None else projected)
+        return _prepare_heads(projected, layout, norms, cos_sin, write)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (projected,), layout = ctx.saved_tensors, ctx.layout
-        dys = _by_head(dy, layout._replace(gated=False, k_eq_v=False))
-        gains = *ctx.gains, torch.ones_like(ctx.gains[0]) if layout.value_norm else None
-        grads, dgains = list(dys), []
-        for part, (x, gain) in enumerate(zip(_by_head(projected, layout), gains, strict=True)):
-            if gain is not None:
-                dpart, part_x = (tensor.reshape(-1, layout.dim).contiguous() for tensor in (dys[part], x.float()))
-                dx, dgain = on(dy).rms_norm_backward(dpart, part_x, gain, ctx.eps)
-                grads[part] = dx.view_as(x)
-                dgains.append(dgain)
-        if layout.k_eq_v:
-            grads[1:] = [grads[1] + grads[2]]
-        dprojected = torch.zeros_like(projected) if layout.gated else torch.empty_like(projected)
-        for view, grad in zip(_by_head(dprojected, layout), grads, strict=False):
-            view.copy_(grad)
-        return wanted_grads(ctx, dprojected, *dgains[:2])
+    def backward(ctx: Any, dqueries: Tensor, dentries: Tensor) -> tuple[Tensor | None, ...]:
+        grads = on(dqueries).prepare_heads_backward(dqueries, dentries, ctx.saved_tensors[0], *ctx.form)
+        return wanted_grads(ctx, *grads)
 
 
 class _GateHeads(Function):

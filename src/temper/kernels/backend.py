@@ -13,7 +13,9 @@ from temper.kernels.metadata import (
     Activation,
     AttentionMetadata,
     AttentionShape,
+    CacheWrite,
     Grouping,
+    HeadNorms,
     KeyPooling,
     QkvLayout,
     Rotation,
@@ -130,6 +132,11 @@ class KernelBackend(Protocol):
 
     def rms_norm_backward(self, dy: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]: ...
 
+    def branch_off_backward(
+        self, dy: Tensor, donward: Tensor, x: Tensor, gain: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """`rms_norm_backward`, with `donward` added to the gradient for `x`. Its rounding may follow that."""
+
     def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 
     def glu(self, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
@@ -146,7 +153,21 @@ class KernelBackend(Protocol):
     def store_rows(self, rows: Tensor, metadata: AttentionMetadata, cache: Tensor) -> None:
         """Copy each token's row to its slot of `cache`."""
 
-    def qk_norm(self, projected: Tensor, layout: QkvLayout, gains: tuple[Tensor, Tensor], eps: float) -> Tensor: ...
+    def prepare_heads(
+        self, projected: Tensor, layout: QkvLayout, norms: HeadNorms | None, cos_sin: Tensor, write: CacheWrite | None
+    ) -> Tensor:
+        """Returns [queries | keys | values] after their norms and RoPE. With `write`, it also does `store_kv`."""
+
+    def prepare_heads_backward(
+        self,
+        dqueries: Tensor,
+        dentries: Tensor,
+        projected: Tensor | None,
+        layout: QkvLayout,
+        norms: HeadNorms | None,
+        cos_sin: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """The gradient for the projections, and then for any gains. Only the norms need `projected`."""
 
     def gate_heads(self, x: Tensor, projected: Tensor, layout: QkvLayout) -> Tensor: ...
 
@@ -273,7 +294,7 @@ class KernelBackend(Protocol):
     def sample(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> Tensor:
         """Each row's token at the quantile in `uniforms`, or -1 where the logits are not finite."""
 
-    def sum_of_squares(self, x: Tensor) -> float: ...
+    def sum_of_squares(self, tensors: Sequence[Tensor]) -> float: ...
 
     def adamw(
         self,

@@ -18,8 +18,8 @@ from temper.token_sets import TopPSet, bitmap
 TopPSets = Sequence[TopPSet | None]
 LogitLoss = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
 """Takes some rows' logits, and returns each row's loss and its gradient. That may omit the last logits."""
-KEPT_LOGIT_BYTES = 256 << 20
-"""On a CPU, the backward pass finds so much of a micro-batch's logits kept, and computes only the rest again."""
+KEPT_LOGIT_BYTES, KEPT_LOGIT_BYTES_ON_GPU = 256 << 20, 1280 << 20
+"""The backward pass finds so much of a micro-batch's logits kept, and computes only the rest again."""
 
 
 def logits(x: Tensor, head: Matrix, first: int | None = None) -> Tensor:
@@ -95,22 +95,25 @@ def _logits_by_chunk(x: Tensor, head: Matrix, kept: list[Tensor] | None = None) 
 def _rows_to_keep(x: Tensor, head: Matrix, top_p_sets: TopPSets) -> int:
     """A soft cap's slopes need the logits as they were before `restrict`."""
     is_spoilt = head.soft_cap is not None and any(top_p_sets)
-    return KEPT_LOGIT_BYTES // (4 * head.shape[0]) if x.is_cpu and x.requires_grad and not is_spoilt else 0
+    room = KEPT_LOGIT_BYTES_ON_GPU if x.is_cuda else KEPT_LOGIT_BYTES
+    return room // (4 * head.shape[0]) if x.requires_grad and not is_spoilt else 0
 
 
 def _backward(ctx: Any, x: Tensor, dlogits: Callable[[slice, Tensor], Tensor]) -> tuple[Tensor, Tensor | None]:
     """The gradients for `x` and for the head. `dlogits` maps a chunk's logits to their gradient."""
     head, ops, dx = ctx.head, on(x), torch.empty_like(x)
     transposed = head.packed(PackedForm(transposed=True))
-    dhead = x.new_empty(head.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+    dhead, accumulate, for_autograd = head.gradient() if ctx.needs_input_grad[1] else (None, False, None)
+    if dhead is not None and not (accumulate or len(x)):
+        dhead.zero_()
     for rows, scores in _logits_by_chunk(x, head, ctx.kept):
         slopes = cap_slopes(scores, head)
         dscores = dlogits(rows, scores)  # This may overwrite the scores.
         dscores = dscores if slopes is None else dscores.mul_(slopes)
         dx[rows] = ops.input_grad(dscores, transposed, head.shape[1])
         if dhead is not None:
-            ops.weight_grad(dscores, x[rows], dhead, accumulate=rows.start > 0)
-    return dx, dhead if dhead is None or len(x) else dhead.zero_()
+            ops.weight_grad(dscores, x[rows], dhead, accumulate=accumulate or rows.start > 0)
+    return dx, for_autograd
 
 
 class _TokenLogprobs(Function):

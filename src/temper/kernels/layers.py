@@ -116,6 +116,21 @@ def rms_norm(x: Tensor, gain: Vector | None, eps: float) -> Tensor:
     return remakeable(record(_RmsNorm, x, master, packed, eps), lambda x: on(x).rms_norm(x, packed, eps), x)
 
 
+def branch_off(stream: Tensor, gain: Vector, eps: float) -> tuple[Tensor, Tensor]:
+    """Returns the RMSNorm of the residual stream, and the stream to go on with. One kernel sums their gradients."""
+    packed = gain.packed()
+    if not (is_grad_enabled() and stream.requires_grad):
+        return rms_norm(stream, gain, eps), stream
+    normed, onward = record(_BranchOff, stream, gain.master, packed, eps)
+    return remakeable(normed, lambda x: on(x).rms_norm(x, packed, eps), stream), onward
+
+
+def _rounded(grad: Tensor) -> Tensor:
+    """A gradient in bf16. The kernel that made it may have left that with it, unless autograd has added to it since."""
+    rounded, version = vars(grad).pop("rounded", (None, None))
+    return rounded if rounded is not None and version == grad._version else grad.bfloat16().contiguous()
+
+
 def add_rms_norm(x: Tensor, gain: Vector, eps: float, residual: Tensor | None, scalar: Vector | None = None) -> Tensor:
     """(residual + the RMSNorm of x) * scalar, all in fp32. The scalar gets no gradient."""
     packed = gain.packed(), None if scalar is None else scalar.packed()
@@ -162,13 +177,14 @@ def _linear(
 class _Embed(Function):
     @staticmethod
     def forward(ctx: Any, master: Tensor | None, tokens: Tensor, table: Matrix) -> Tensor:
-        ctx.tokens, ctx.shape = tokens, table.shape
+        ctx.tokens, ctx.table = tokens, table
         return on(tokens).unpack_rows(table.packed(), table.shape, tokens)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        add_rows(grad := dy.new_zeros(ctx.shape), ctx.tokens, dy)
-        return grad, None, None
+        out, accumulate, for_autograd = ctx.table.gradient()
+        add_rows(out if accumulate else out.zero_(), ctx.tokens, dy)
+        return for_autograd, None, None
 
 
 class _Linear(Function):
@@ -195,7 +211,7 @@ class _Linear(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         wants_x, wants_residual, wants_bias, wants_matrix, *wants_adapter = ctx.needs_input_grad[4:]
-        weight, (x, low), rounded = ctx.weight, ctx.saved_tensors, dy.bfloat16().contiguous()
+        weight, (x, low), rounded = ctx.weight, ctx.saved_tensors, _rounded(dy)
         x = x if x is None or ctx.remake is None else ctx.remake(x)
         grads = [
             dy if wants_residual else None,
@@ -226,6 +242,21 @@ class _RmsNorm(Function):
         return wanted_grads(ctx, dx if normed == x.shape[1] else torch.cat([dx, dy[:, normed:]], 1), dgain)
 
 
+class _BranchOff(Function):
+    @staticmethod
+    def forward(ctx: Any, stream: Tensor, master: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        ctx.gain, ctx.eps = gain, eps
+        ctx.save_for_backward(stream)
+        return on(stream).rms_norm(stream, gain, eps), stream
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, donward: Tensor) -> tuple[Tensor | None, ...]:
+        grads = dy.contiguous(), donward.contiguous()
+        dx, rounded, dgain = on(dy).branch_off_backward(*grads, ctx.saved_tensors[0], ctx.gain, ctx.eps)
+        vars(dx)["rounded"] = rounded, dx._version
+        return wanted_grads(ctx, dx, dgain)
+
+
 class _AddRmsNorm(Function):
     @staticmethod
     def forward(
@@ -244,7 +275,7 @@ class _AddRmsNorm(Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         gain, scalar = ctx.packed
         dy = dy if scalar is None else dy * scalar
-        dx, dgain = on(dy).rms_norm_backward(dy.bfloat16().contiguous(), ctx.saved_tensors[0], gain, ctx.eps)
+        dx, dgain = on(dy).rms_norm_backward(_rounded(dy), ctx.saved_tensors[0], gain, ctx.eps)
         return wanted_grads(ctx, dx, dgain, dy)
 
 

@@ -40,7 +40,7 @@ class Heads(NamedTuple):
 
 
 class QkvLayout(NamedTuple):
-    """The heads that a layer projects, and how `qk_norm` makes [queries | keys | values] of them."""
+    """The heads that a layer projects, and how `prepare_heads` makes [queries | keys | values] of them."""
 
     queries: int
     kv: int
@@ -55,6 +55,14 @@ class QkvLayout(NamedTuple):
     @property
     def width(self) -> int:
         return (self.queries + 2 * self.kv) * self.dim
+
+
+class HeadNorms(NamedTuple):
+    """The RMSNorms of each head of the queries and of the keys."""
+
+    query_gain: Tensor
+    key_gain: Tensor
+    eps: float
 
 
 class AttentionShape(NamedTuple):
@@ -252,6 +260,13 @@ class AttentionMetadata:
     def read_only(self) -> Self:
         """Returns metadata for the same queries that writes nothing to the cache."""
         return replace(self, key_rows=self.key_rows[:0], slot_mapping=self.slot_mapping[:0], is_whole=False)
+
+
+class CacheWrite(NamedTuple):
+    """Where the keys and values of a batch go."""
+
+    metadata: AttentionMetadata
+    cache: Tensor
 
 
 def _state_slots(spans: Sequence[Span]) -> tuple[list[int], list[int]]:

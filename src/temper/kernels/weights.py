@@ -40,6 +40,16 @@ class PackedForm(NamedTuple):
     """Which stack of matrices, in a weight that holds more than one."""
 
 
+class Gradient(NamedTuple):
+    """Where a backward pass puts a weight's gradient."""
+
+    out: Tensor
+    accumulate: bool
+    """Whether it adds to `out`. Otherwise it must write all of it."""
+    for_autograd: Tensor | None
+    """What it returns. That is None if `out` is the master's `.grad`."""
+
+
 PLAIN = PackedForm()
 _META = torch.device("meta")
 _FP32_VECTORS = (
@@ -190,6 +200,21 @@ class Weight(nn.Module):
         self._pack([rows], form, out := self._new_packed(form, rows.device))
         return out
 
+    def gradient(self) -> Gradient:
+        """On a GPU, `backward` sums straight into `.grad`, which saves a tensor and a pass over it.
+
+        `torch.autograd.grad` must leave `.grad` alone, and is told apart as torch's own checkpointing does it.
+        """
+        master = self.master
+        assert master is not None
+        in_place = master.is_cuda and torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+        if in_place and master.grad is not None:
+            return Gradient(master.grad, True, None)
+        new = master.new_empty(master.shape, dtype=torch.float32)
+        if in_place:
+            master.grad = new
+        return Gradient(new, False, None if in_place else new)
+
     def cached_tensors(self) -> list[Tensor]:
         return list(self._cache.values())
 
@@ -295,12 +320,17 @@ class Matrix(Weight):
         """The gradient for x, given the gradient `dy` for x @ self.T."""
         return self.ops.input_grad(dy, self.packed(PackedForm(transposed=True)), self.packed_shape[1])
 
-    def weight_grad(self, dy: Tensor, x: Tensor) -> Tensor:
-        """The gradient for the master, given the gradient `dy` for x @ self.T."""
-        if not len(x):
-            return dy.new_zeros(self.packed_shape, dtype=torch.float32)
-        self.ops.weight_grad(dy, x, grad := dy.new_empty(self.packed_shape, dtype=torch.float32))
-        return grad
+    def weight_grad(self, dy: Tensor, x: Tensor) -> Tensor | None:
+        """What autograd gets for the master, given the gradient `dy` for x @ self.T."""
+        out, accumulate, for_autograd = self.gradient()
+        self._write_grad(dy, x, out, accumulate=accumulate)
+        return for_autograd
+
+    def _write_grad(self, dy: Tensor, x: Tensor, out: Tensor, *, accumulate: bool = False) -> None:
+        if len(x):
+            self.ops.weight_grad(dy, x, out, accumulate=accumulate)
+        elif not accumulate:
+            out.zero_()
 
     def _new_packed(self, form: PackedForm, device: torch.device) -> Tensor:
         shape = self.packed_shape[:: -1 if form.transposed else 1]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from temper import kernels
 from temper.kernels import PAGE_TOKENS, AttentionMetadata, AttentionShape, LatentUp, Matrix, QkvLayout, Rotation, Vector
-from temper.kernels.metadata import CacheGroup
+from temper.kernels.metadata import CacheGroup, CacheWrite
 from temper.models.base import fused_linear
 from temper.models.config import ModelConfig
 from temper.models.indexer import Indexer
@@ -26,6 +26,8 @@ class Projections(NamedTuple):
     """The states from which an indexer makes its queries: MLA's query latent, or else `hidden_states`."""
     gates: Tensor | None = None
     """In gated attention, the projections before their norms. Each head's gate follows its query there."""
+    is_stored: bool = False
+    """Whether `kv` has been written to the cache."""
 
 
 class Attention(TokenMixer):
@@ -80,7 +82,7 @@ class GroupedQueryAttention(Attention):
         self.reuses_kv, self.lends_kv = config.kv_source(layer_id) != layer_id, config.lends_kv(layer_id)
         own_kv, k_eq_v = 0 if self.reuses_kv else n_kv_heads, form.k_eq_v and self.kind == "full"
         self.layout = QkvLayout(n_heads, own_kv, dim, form.gated, k_eq_v, form.value_norm)
-        self.qk_norm, self.eps, self.rotation = config.qk_norm, config.rms_norm_eps, Rotation(n_heads + own_kv, dim)
+        self.qk_norm, self.eps = config.qk_norm, config.rms_norm_eps
         counts = {"q_proj": n_heads * (1 + form.gated), "k_proj": own_kv, "v_proj": 0 if k_eq_v else own_kv}
         rows, by_head = {name: count * dim for name, count in counts.items() if count}, [dim] * sum(counts.values())
         self.qkv_proj, self.qkv_bias = fused_linear(prefix, rows, config.hidden_size, config.qkv_bias, by_head)
@@ -94,21 +96,23 @@ class GroupedQueryAttention(Attention):
         return 0 if self.reuses_kv else super().page_size if self.is_sparse else self.heads.page_size
 
     def forward(self, hidden_states: Tensor, shared: Shared, inputs: LayerInputs) -> tuple[Tensor, Shared]:
-        if not (self.reuses_kv or self.lends_kv):
+        if self.is_sparse:
             return super().forward(hidden_states, shared, inputs)
-        projected = self.project(hidden_states, inputs.cos_sin)
+        metadata, kv_cache = inputs.metadata.of_group(self.cache_group), inputs.cache.kv
+        write = None if self.reuses_kv or metadata.key_gather else CacheWrite(metadata, kv_cache)
+        projected = self.project(hidden_states, inputs.cos_sin, write)
         if self.lends_kv:
-            shared = shared._replace(kv={**shared.kv, self.kind: (projected.kv, inputs.cache.kv)})
-        kv, kv_cache = shared.kv[self.kind]  # Written again, since in training other layers have used that cache.
-        return self.attend(projected._replace(kv=kv), None, inputs.metadata, kv_cache), shared
+            shared = shared._replace(kv={**shared.kv, self.kind: (projected.kv, kv_cache)})
+        if self.reuses_kv:  # They are written again, since in training other layers have used that cache.
+            kv, kv_cache = shared.kv[self.kind]
+            projected = projected._replace(kv=kv)
+        return self.attend(projected, None, inputs.metadata, kv_cache), shared
 
-    def project(self, hidden_states: Tensor, cos_sin: Tensor) -> Projections:
-        qkv = projected = kernels.linear(hidden_states, self.qkv_proj, self.qkv_bias)
-        if self.qk_norm:
-            qkv = kernels.qk_norm(projected, self.layout, self.q_norm, self.k_norm or self.q_norm, self.eps)
-        q_size = self.heads.queries * self.heads.dim
-        q, kv = kernels.rope(qkv, cos_sin, self.rotation).split_with_sizes([q_size, self.layout.width - q_size], 1)
-        return Projections(q, kv, hidden_states, hidden_states, projected if self.layout.gated else None)
+    def project(self, hidden_states: Tensor, cos_sin: Tensor, write: CacheWrite | None = None) -> Projections:
+        qkv = kernels.linear(hidden_states, self.qkv_proj, self.qkv_bias)
+        gains = (self.q_norm, self.k_norm or self.q_norm) if self.qk_norm else None
+        q, kv = kernels.prepare_heads(qkv, self.layout, gains, self.eps, cos_sin, write)
+        return Projections(q, kv, hidden_states, hidden_states, qkv if self.layout.gated else None, write is not None)
 
     def attend(
         self, projected: Projections, topk_indices: Tensor | None, metadata: AttentionMetadata, kv_cache: Tensor
@@ -116,8 +120,8 @@ class GroupedQueryAttention(Attention):
         if self.is_sparse:
             mixed = super().attend(projected, topk_indices, metadata, kv_cache)
         else:
-            metadata = metadata.of_group(self.cache_group)
-            mixed = kernels.attention(projected.q, projected.kv, self.shape, metadata, kv_cache, self.sinks)
+            where = metadata.of_group(self.cache_group), kv_cache
+            mixed = kernels.attention(*projected[:2], self.shape, *where, self.sinks, stored=projected.is_stored)
         return mixed if projected.gates is None else kernels.gate_heads(mixed, projected.gates, self.layout)
 
 

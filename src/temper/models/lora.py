@@ -93,7 +93,7 @@ class _Up(Matrix):
         super()._pack([whole], form, out)
 
     def weight_grad(self, dy: Tensor, x: Tensor) -> Tensor:
-        whole = super().weight_grad(dy, x)
+        self._write_grad(dy, x, whole := dy.new_empty(self.packed_shape, dtype=torch.float32))
         return torch.cat([whole[place] for place in self._places]).mul_(self._scale)
 
 

@@ -37,7 +37,7 @@ class Residual(nn.Module):
         self.norm = RMSNorm(config, norm)
 
     def read(self, x: Tensor) -> Branch:
-        return Branch(self.norm(x), x)
+        return Branch(*kernels.branch_off(x, self.norm.gain, self.norm.eps))
 
     def write(self, branch: Branch, sublayer: Sublayer) -> Tensor:
         return sublayer(branch.stream)

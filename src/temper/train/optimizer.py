@@ -132,10 +132,9 @@ class Optimizer:
         return grad if is_sharded(parameter) else self._ranks.all_reduce(grad)
 
     def _norm(self, grads: Sequence[Tensor]) -> float:
-        squares = 0.0
-        for group, grad in zip(self._groups.values(), grads, strict=True):
-            if len(grad) and (is_sharded(group.parameter) or self._ranks.rank == 0):
-                squares += kernels.on(grad).sum_of_squares(grad)
+        pairs, is_first = zip(self._groups.values(), grads, strict=True), self._ranks.rank == 0
+        own = [grad for group, grad in pairs if len(grad) and (is_sharded(group.parameter) or is_first)]
+        squares = kernels.on(grads[0]).sum_of_squares(own)
         return math.sqrt(self._ranks.all_reduce(grads[0].new_tensor(squares, dtype=torch.float64)))
 
     def _adamw(self, index: int, group: ParamGroup, grad: Tensor, lr: float, clip: float) -> None:

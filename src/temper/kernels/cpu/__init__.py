@@ -4,11 +4,20 @@
 # mypy: implicit-reexport
 
 from temper.kernels.cpu.activations import glu, glu_backward, logistic
-from temper.kernels.cpu.attend import attention, attention_backward, gate_heads, gate_heads_backward, qk_norm, store_kv
+from temper.kernels.cpu.attend import (
+    attention,
+    attention_backward,
+    gate_heads,
+    gate_heads_backward,
+    prepare_heads,
+    prepare_heads_backward,
+    store_kv,
+)
 from temper.kernels.cpu.delta import delta_rule, delta_rule_backward, gated_norm, gated_norm_backward
 from temper.kernels.cpu.dense import (
     adamw,
     add_rms_norm,
+    branch_off_backward,
     input_grad,
     layer_norm,
     linear,

@@ -3,17 +3,59 @@
 import torch
 from torch import Tensor, bfloat16, float32, int32
 
-from temper.kernels.cpu.dense import address, strided
+from temper.kernels.cpu.dense import address, rms_norm_backward, rope, strided
 from temper.kernels.cpu.extension import native
 from temper.kernels.cpu.sparse import page_table, writes
 from temper.kernels.cpu.tape import launch, new_output
-from temper.kernels.metadata import AttentionMetadata, AttentionShape, QkvLayout
+from temper.kernels.metadata import AttentionMetadata, AttentionShape, CacheWrite, HeadNorms, Heads, QkvLayout, Rotation
 
 
-def qk_norm(projected: Tensor, layout: QkvLayout, gains: tuple[Tensor, Tensor], eps: float) -> Tensor:
-    out, weights = new_output(len(projected), layout.width, bfloat16), (address(gain, float32) for gain in gains)
-    launch(native.qk_norm, address(projected, bfloat16), len(projected), *layout, *weights, eps, out.data_ptr())
-    return out
+def prepare_heads(
+    projected: Tensor, layout: QkvLayout, norms: HeadNorms | None, cos_sin: Tensor, write: CacheWrite | None
+) -> Tensor:
+    heads, (queries, kv, dim) = projected, layout[:3]
+    if norms is not None:
+        heads, gains = new_output(len(projected), layout.width, bfloat16), (address(one, float32) for one in norms[:2])
+        launch(native.qk_norm, address(projected, bfloat16), len(heads), *layout, *gains, norms.eps, heads.data_ptr())
+    heads = rope(heads, cos_sin, Rotation(queries + kv, dim), 1)
+    if write is not None:
+        store_kv(heads[:, queries * dim :], Heads(queries, kv, dim).shape, *write)
+    return heads
+
+
+def _by_head(projected: Tensor, layout: QkvLayout) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the projected queries, keys and values, each [rows, heads, dim]."""
+    heads, step = torch.unflatten(projected, 1, (projected.shape[1] // layout.dim, layout.dim)), 1 + layout.gated
+    kv = heads[:, step * layout.queries :]
+    return heads[:, : step * layout.queries : step], kv[:, : layout.kv], kv[:, kv.shape[1] - layout.kv :]
+
+
+def prepare_heads_backward(
+    dqueries: Tensor,
+    dentries: Tensor,
+    projected: Tensor | None,
+    layout: QkvLayout,
+    norms: HeadNorms | None,
+    cos_sin: Tensor,
+) -> tuple[Tensor, ...]:
+    dy = rope(torch.cat([dqueries, dentries], 1), cos_sin, Rotation(layout.queries + layout.kv, layout.dim), -1)
+    if norms is None or projected is None:
+        return (dy,)
+    dys = _by_head(dy, layout._replace(gated=False, k_eq_v=False))
+    gains = norms.query_gain, norms.key_gain, torch.ones(layout.dim) if layout.value_norm else None
+    grads, dgains = list(dys), []
+    for part, (x, gain) in enumerate(zip(_by_head(projected, layout), gains, strict=True)):
+        if gain is not None:
+            dpart, part_x = (tensor.reshape(-1, layout.dim).contiguous() for tensor in (dys[part], x.float()))
+            dx, dgain = rms_norm_backward(dpart, part_x, gain, norms.eps)
+            grads[part] = dx.view_as(x)
+            dgains.append(dgain)
+    if layout.k_eq_v:
+        grads[1:] = [grads[1] + grads[2]]
+    dprojected = torch.zeros_like(projected) if layout.gated else torch.empty_like(projected)
+    for view, grad in zip(_by_head(dprojected, layout), grads, strict=False):
+        view.copy_(grad)
+    return dprojected, *dgains[:2]
 
 
 def gate_heads(x: Tensor, projected: Tensor, layout: QkvLayout) -> Tensor:

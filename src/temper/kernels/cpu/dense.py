@@ -132,6 +132,13 @@ def rms_norm_backward(dy: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[
     return dx, gain_grads.sum(0)
 
 
+def branch_off_backward(
+    dy: Tensor, donward: Tensor, x: Tensor, gain: Tensor, eps: float
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    dx, dgain = rms_norm_backward(dy, x, gain, eps)
+    return dx.add_(donward), None, dgain
+
+
 def rope(x: Tensor, cos_sin: Tensor, rotation: Rotation, direction: float) -> Tensor:
     out, angles = new_output(x.shape[0], x.shape[1], bfloat16), (address(cos_sin, float32), cos_sin.shape[1])
     launch(native.rope, address(x, bfloat16), *x.shape, *rotation, *angles, direction, out.data_ptr())
@@ -172,8 +179,11 @@ def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> Tensor:
     return tokens
 
 
-def sum_of_squares(x: Tensor) -> float:
-    return native.sum_of_squares(address(x, float32), x.numel())
+def sum_of_squares(tensors: Sequence[Tensor]) -> float:
+    total = 0.0
+    for x in tensors:
+        total += native.sum_of_squares(address(x, float32), x.numel())
+    return total
 
 
 def adamw(

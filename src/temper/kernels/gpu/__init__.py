@@ -6,7 +6,7 @@
 from temper.kernels.gpu.activations import glu, glu_backward, logistic
 from temper.kernels.gpu.attend import attention, sparse_attention, store_kv, store_rows
 from temper.kernels.gpu.attend_backward import attention_backward, sparse_attention_backward
-from temper.kernels.gpu.attend_heads import gate_heads, gate_heads_backward, qk_norm
+from temper.kernels.gpu.attend_heads import gate_heads, gate_heads_backward, prepare_heads, prepare_heads_backward
 from temper.kernels.gpu.delta import delta_rule, gated_norm, gated_norm_backward
 from temper.kernels.gpu.delta_backward import delta_rule_backward
 from temper.kernels.gpu.experts import group_rows, mix, mix_backward, route
@@ -27,7 +27,15 @@ from temper.kernels.gpu.products import (
     weight_grad,
 )
 from temper.kernels.gpu.quantized import dequantized_transpose, eight_bit_dtype, quantize
-from temper.kernels.gpu.rowwise import add_rms_norm, layer_norm, rms_norm, rms_norm_backward, rope, to_bf16
+from temper.kernels.gpu.rowwise import (
+    add_rms_norm,
+    branch_off_backward,
+    layer_norm,
+    rms_norm,
+    rms_norm_backward,
+    rope,
+    to_bf16,
+)
 from temper.kernels.gpu.softmax import log_softmax, log_softmax_backward, sample
 
 COPIES_TRANSPOSES = False

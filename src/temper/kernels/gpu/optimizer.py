@@ -1,5 +1,7 @@
 """The optimizer's passes over the parameters."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -36,8 +38,8 @@ def _adamw(
     tl.store(variance + at, v, mask=live)
 
 
-def sum_of_squares(x: Tensor) -> float:
-    return float(torch.linalg.vector_norm(x)) ** 2
+def sum_of_squares(tensors: Sequence[Tensor]) -> float:
+    return float(torch.stack(torch._foreach_norm(list(tensors))).double().square().sum()) if tensors else 0.0
 
 
 def adamw(

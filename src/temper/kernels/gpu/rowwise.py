@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, bfloat16, float32
 
-from temper.kernels.gpu.tiles import checked, cover, launch, row_tiles, tile
+from temper.kernels.gpu.tiles import checked, cover, launch, padded, row_tiles, tile
 from temper.kernels.metadata import Rotation
 
 _BACKWARD_TILES = 8
@@ -46,9 +46,11 @@ def _norm(
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm_backward(
     dy: tl.tensor,
+    donward: tl.tensor,
     x: tl.tensor,
     gain: tl.tensor,
     dx: tl.tensor,
+    rounded: tl.tensor,
     gain_grads: tl.tensor,
     rows: tl.tensor,
     eps: tl.tensor,
@@ -65,11 +67,15 @@ def _rms_norm_backward(
         row = (start + tl.arange(0, ROWS))[:, None]
         at, inside = row.to(tl.int64) * WIDTH + column[None, :], (row < rows) & (column < WIDTH)[None, :]
         values, grad = tl.load(x + at, mask=inside, other=0.0), tl.load(dy + at, mask=inside, other=0.0).to(tl.float32)
+        total = 0.0 if donward is None else tl.load(donward + at, mask=inside, other=0.0)
         scale = _inverse_rms(values, eps, WIDTH)
         through_gain = grad * values * scale
         gain_grad += through_gain
         along_x = tl.sum(through_gain * gains, 1)[:, None] / WIDTH * scale
-        tl.store(dx + at, (grad * gains - values * along_x) * scale, mask=inside)
+        total += (grad * gains - values * along_x) * scale
+        tl.store(dx + at, total, mask=inside)
+        if rounded is not None:
+            tl.store(rounded + at, total, mask=inside)
     tl.store(gain_grads + tl.program_id(0) * WIDTH + column, tl.sum(gain_grad, 0), mask=column < WIDTH)
 
 
@@ -104,28 +110,29 @@ def _rope(
     rows: tl.tensor,
     direction: tl.tensor,
     HEADS: tl.constexpr,
-    DIM: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
     OFFSET: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Here a row is one head of one token. Of a token's PER_TOKEN heads, the first HEADS turn."""
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
-    place = column % DIM - OFFSET
-    turns = inside & (column < HEADS * DIM) & (place >= 0) & (place < 2 * HALF)
-    if INTERLEAVED:
-        is_low, pair = (place & 1) == 0, place >> 1
-        partner = tl.where(is_low, column + 1, column - 1)
-    else:
-        is_low = place < HALF
-        pair, partner = tl.where(is_low, place, place - HALF), tl.where(is_low, column + HALF, column - HALF)
-    values = tl.load(x + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
-    other = tl.load(x + row * WIDTH + partner, mask=turns, other=0.0).to(tl.float32)
-    cos = tl.load(cos_sin + row * (2 * HALF) + pair, mask=turns, other=1.0)
-    sin = tl.load(cos_sin + row * (2 * HALF) + HALF + pair, mask=turns, other=0.0) * direction
-    tl.store(out + row * WIDTH + column, values * cos + other * tl.where(is_low, -sin, sin), mask=inside)
+    turns = row % PER_TOKEN < HEADS
+    stays = inside & ~(turns & (column >= OFFSET) & (column < OFFSET + 2 * HALF))
+    tl.store(out + row * WIDTH + column, tl.load(x + row * WIDTH + column, mask=stays), mask=stays)
+    pair = tl.arange(0, PAIRS)[None, :]
+    live, angle = (row < rows) & turns & (pair < HALF), cos_sin + row // PER_TOKEN * (2 * HALF) + pair
+    cos, sin = tl.load(angle, mask=live, other=0.0), tl.load(angle + HALF, mask=live, other=0.0) * direction
+    low_at = row * WIDTH + OFFSET + (2 * pair if INTERLEAVED else pair)
+    high_at = low_at + (1 if INTERLEAVED else HALF)
+    low = tl.load(x + low_at, mask=live, other=0.0).to(tl.float32)
+    high = tl.load(x + high_at, mask=live, other=0.0).to(tl.float32)
+    tl.store(out + low_at, low * cos - high * sin, mask=live)
+    tl.store(out + high_at, high * cos + low * sin, mask=live)
 
 
 def _normed(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -142,12 +149,25 @@ def layer_norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
     return _normed(x.contiguous(), gain, bias, eps)
 
 
-def rms_norm_backward(dy: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _norm_grads(
+    dy: Tensor, donward: Tensor | None, x: Tensor, gain: Tensor, eps: float, rounded: Tensor | None
+) -> tuple[Tensor, Tensor]:
     (tiles, _), options = row_tiles(*x.shape, whole_rows=True)
     dx, gain_grads = torch.empty_like(x), x.new_empty(cover(tiles, _BACKWARD_TILES), x.shape[1])
-    tensors = checked(dy, bfloat16), checked(x, float32), gain, dx, gain_grads
+    tensors = checked(dy, bfloat16), donward, checked(x, float32), gain, dx, rounded, gain_grads
     launch(_rms_norm_backward, (len(gain_grads),), *tensors, len(x), eps, _BACKWARD_TILES, **options)
     return dx, gain_grads.sum(0)
+
+
+def rms_norm_backward(dy: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return _norm_grads(dy, None, x, gain, eps, None)
+
+
+def branch_off_backward(
+    dy: Tensor, donward: Tensor, x: Tensor, gain: Tensor, eps: float
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    dx, dgain = _norm_grads(dy, checked(donward, float32), x, gain, eps, rounded := torch.empty_like(dy))
+    return dx, rounded, dgain
 
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, gain: Tensor, scalar: Tensor | None, eps: float) -> Tensor:
@@ -162,7 +182,8 @@ def to_bf16(x: Tensor) -> Tensor:
 
 
 def rope(x: Tensor, cos_sin: Tensor, rotation: Rotation, direction: float) -> Tensor:
-    out, (grid, options) = torch.empty_like(x), row_tiles(*x.shape)
-    tensors = checked(x, bfloat16), checked(cos_sin, float32), out
-    launch(_rope, grid, *tensors, len(x), float(direction), *rotation, cos_sin.shape[1] // 2, **options)
+    (heads, dim, offset, interleaved), half, out = rotation, cos_sin.shape[1] // 2, torch.empty_like(x)
+    grid, options = row_tiles(rows := x.numel() // dim, dim, whole_rows=True)
+    form = heads, x.shape[1] // dim, offset, interleaved, half, padded(half)
+    launch(_rope, grid, checked(x, bfloat16), checked(cos_sin, float32), out, rows, float(direction), *form, **options)
     return out
