@@ -69,8 +69,8 @@ def traced(name, config, gpu, overrides, folder):
 
     # Episodes of the longest length, unless shorter ones fill a micro-batch better.
     sequence = degrees.context * degrees.tensor
-    each = max(1, round(recipe.trainer.micro_batch_tokens * sequence / longest))
-    length = min(longest, recipe.trainer.micro_batch_tokens * sequence // each) if each > 1 else longest
+    each = max(1, round(recipe.trainer.token_budget * sequence / longest))
+    length = min(longest, recipe.trainer.token_budget * sequence // each) if each > 1 else longest
     episodes = random_episodes(2 * each, longest - output, length - longest + output, config["vocab_size"])
     trace = trace_step(recipe, degrees, episodes, EXPERT_IMBALANCE)
     passes = recipe.batch_size * longest / (cluster.trainers // sequence) / (2 * each * length)

@@ -63,7 +63,7 @@ class Side:
         names = list(checkpoints)
         parts = [names[number % len(names)] for number in range(len(segments))]
         self.teachers, self.store = Teachers(checkpoints, store, CPU), store
-        self.batch = pack(segments, TrainerConfig().micro_batch_tokens, CPU, partitions=parts)
+        self.batch = pack(segments, TrainerConfig().token_budget, CPU, partitions=parts)
 
     @kernels.core()
     def score(self) -> dict[str, float]:

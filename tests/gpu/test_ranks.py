@@ -40,7 +40,8 @@ def lone_rank():
     dist.destroy_process_group()
 
 
-def test_one_rank_runs_the_collectives_and_its_sharded_step_is_the_plain_one(tmp_path, lone_rank):
+def test_one_rank_runs_the_collectives_and_its_sharded_step_is_the_plain_one(tmp_path, lone_rank, monkeypatch):
+    monkeypatch.setattr(kernels.cpu, "SUMS_IN_PLACE", True)  # As on a GPU.
     device, checkpoint = kernels.find_device(), open_model(save_divisible(tmp_path, "qwen3_moe"))
     for count in (3, 0):
         rows = torch.randn(count, 5, device=device).bfloat16().requires_grad_()
@@ -57,9 +58,9 @@ def test_one_rank_runs_the_collectives_and_its_sharded_step_is_the_plain_one(tmp
             model.allocate(role, device).load(checkpoint.tensors, adapters)
         else:
             shard_model(model, role, checkpoint.tensors, adapters, mesh, device)
-        actor, groups = Actor(model, TrainerConfig(), 1.0, mesh), param_groups(model, 1e-3)
+        actor, groups = Actor(model, TrainerConfig(micro_batch_tokens=50), 1.0, mesh), param_groups(model, 1e-3)
         assert all(is_sharded(group.parameter) == (mesh is lone_rank) for group in groups.values())
-        segments = [text_segment(random_tokens(70))]
+        segments = [text_segment(random_tokens(length, length)) for length in (70, 30)]  # The first is recomputed.
         before = forward_backward(actor, actor.pack(segments), sft_loss).logprobs
         grads = torch.cat([local(group.parameter.grad).flatten() for group in groups.values()])
         Optimizer("actor", groups, OptimizerConfig(), None, mesh.world).step(1.0)

@@ -199,6 +199,8 @@ def test_a_run_takes_steps_with_parity_0_and_resumes(small, tmp_path, sized, mon
     rows = small.train(*settings, "steps=1")
     rows = small.train(*settings, "steps=2") if name == "sao" else rows
     assert all(row["parity/max_abs_diff"] == 0 and row["actor/grad_norm"] > 0 for row in rows)
+    started = json.loads((small.out / "run.json").read_text())["starts"][-1]
+    assert started["recipe"]["trainer"]["micro_batch_tokens"] >= sized(2048, 16_384)  # A replay takes it from there.
     assert (
         not reference(small.out / "final").lm_head.weight.isnan().any()
         and api.model_diff(small.model, small.out / "final").changed

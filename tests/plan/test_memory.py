@@ -109,6 +109,26 @@ def test_the_least_division_that_fits_is_chosen(tmp_path):
     assert chosen.context > 1
 
 
+def test_a_gpu_gets_the_largest_micro_batch_that_takes_a_third_of_its_spare_memory(tmp_path, caplog):
+    def fit(room, *keys, longest=4000, gpu=True):
+        recipe = recipe_of(tmp_path, DENSE, *keys)
+        return TrainerFit(TrainerMemory(open_model(tmp_path).config, recipe, gpu=gpu), 1, longest, room)
+
+    least, large = (
+        sum(fit(1 << 50, f"trainer.micro_batch_tokens={n}", longest=0).parts.values()) for n in (2048, 8192)
+    )
+    enough = least + 3 * (large - least)
+    chosen = [fit(room).trainer.micro_batch_tokens for room in (least + 100, enough - 3, enough, 1 << 50)]
+    assert chosen == [2048, 4096, 8192, 16_384] and sum(fit(enough).parts.values()) == large
+    assert fit(enough, longest=30_000).trainer == fit(enough).trainer == TrainerConfig(micro_batch_tokens=8192)
+    assert fit(1 << 50, "trainer.micro_batch_tokens=100").trainer.token_budget == 100
+    assert fit(1 << 50, gpu=False).trainer.token_budget == 2048
+    with caplog.at_level(logging.INFO, "temper"):
+        recipe = recipe_of(tmp_path, DENSE, "cluster.trainers=2")
+        assert lay_out_ranks(open_model(tmp_path), recipe, {}, 4000, int(140e9)).recipe.trainer.token_budget == 16_384
+    assert "trainer.micro_batch_tokens = 16384" in caplog.text and "recomputes" not in caplog.text
+
+
 def test_a_run_logs_its_choice_and_keeps_the_degrees_that_it_is_given(tmp_path, caplog):
     recipe = recipe_of(
         tmp_path, QWEN3_30B_A3B, "cluster.trainers=16", "cluster.engine_devices=4", "parallel.tensor=2", RECOMPUTE

@@ -86,7 +86,7 @@ def test_only_the_logits_that_fit_are_kept_for_the_backward_pass_and_no_bit_depe
     monkeypatch.setattr(kernels.cpu, "linear", noting)
     chunk, grads = kernels.backend_for(CPU).HEAD_ROWS, []
     for room, recomputed in [(0, 1000), (2 * chunk + 1, 1000 - 2 * chunk), (1000, 0)]:
-        monkeypatch.setattr("temper.kernels.head.KEPT_LOGIT_BYTES", 4 * VOCAB * room)
+        monkeypatch.setattr("temper.kernels.cpu.KEPT_LOGIT_BYTES", 4 * VOCAB * room)
         rows.clear()
         grads.append(flat(gradient(tiny, [text_segment(random_tokens(1001))])))
         assert (max(rows), sum(rows)) == (chunk, 1000 + recomputed) and grads[-1].equal(grads[0])

@@ -51,6 +51,10 @@ class KernelBackend(Protocol):
     """Whether it packs matrices in a layout of its own, and so again for the backward pass. Otherwise views serve."""
     HEAD_ROWS: int
     """The rows of logits that training holds at once."""
+    KEPT_LOGIT_BYTES: int
+    """The backward pass finds so much of a micro-batch's logits kept, and computes only the rest again."""
+    SUMS_IN_PLACE: bool
+    """Whether a matrix's gradient is added straight to its `.grad`, which saves a tensor and a pass over it."""
 
     def GraphRecorder(self, device: torch.device) -> GraphRecorder: ...
 

@@ -18,8 +18,6 @@ from temper.token_sets import TopPSet, bitmap
 TopPSets = Sequence[TopPSet | None]
 LogitLoss = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
 """Takes some rows' logits, and returns each row's loss and its gradient. That may omit the last logits."""
-KEPT_LOGIT_BYTES, KEPT_LOGIT_BYTES_ON_GPU = 256 << 20, 1280 << 20
-"""The backward pass finds so much of a micro-batch's logits kept, and computes only the rest again."""
 
 
 def logits(x: Tensor, head: Matrix, first: int | None = None) -> Tensor:
@@ -62,17 +60,30 @@ def head_loss(x: Tensor, head: Matrix, loss: LogitLoss) -> Tensor:
 
 def restrict(scores: Tensor, top_p_sets: TopPSets) -> bool:
     """Masks the logits outside each row's top-p set, as the sampler did. Returns whether there was any set."""
+    return _mask(scores, _bitmaps(scores, top_p_sets))
+
+
+def _bitmaps(scores: Tensor, top_p_sets: TopPSets) -> Tensor | None:
+    """The rows' sets as bits, on the scores' device. The host does not wait for the copy."""
     if not any(top_p_sets):
+        return None
+    vocab, size = scores.shape[1], -(-scores.shape[1] // 8)
+    bitmaps = torch.empty(len(scores) * size, dtype=torch.uint8, pin_memory=scores.is_cuda)
+    memory, whole = bitmaps.numpy().data, b"\xff" * size
+    for start, kept in zip(range(0, len(memory), size), top_p_sets, strict=True):
+        memory[start : start + size] = whole if kept is None else bitmap(kept, vocab)
+    return bitmaps.to(scores.device, non_blocking=True)
+
+
+def _mask(scores: Tensor, bitmaps: Tensor | None) -> bool:
+    if bitmaps is None:
         return False
-    rows, vocab = scores.shape
-    whole = b"\xff" * -(-vocab // 8)
-    packed = np.frombuffer(b"".join(whole if kept is None else bitmap(kept, vocab) for kept in top_p_sets), np.uint8)
-    if scores.is_cuda:  # One small upload, where each row's own would wait for the GPU.
-        bits = scores.new_tensor([128, 64, 32, 16, 8, 4, 2, 1], dtype=torch.uint8)
-        is_cut = (torch.tensor(packed).to(scores.device)[:, None] & bits) == 0
+    if scores.is_cuda:
+        bits = 2 ** torch.arange(7, -1, -1, device=scores.device)
+        is_cut = (bitmaps[:, None] & bits.byte()) == 0
     else:
-        is_cut = torch.from_numpy(np.unpackbits(~packed).view(np.bool_))
-    scores.masked_fill_(is_cut.view(rows, -1)[:, :vocab], -torch.inf)
+        is_cut = torch.from_numpy(np.unpackbits(~bitmaps.numpy()).view(np.bool_))
+    scores.masked_fill_(is_cut.view(len(scores), -1)[:, : scores.shape[1]], -torch.inf)
     return True
 
 
@@ -95,8 +106,7 @@ def _logits_by_chunk(x: Tensor, head: Matrix, kept: list[Tensor] | None = None) 
 def _rows_to_keep(x: Tensor, head: Matrix, top_p_sets: TopPSets) -> int:
     """A soft cap's slopes need the logits as they were before `restrict`."""
     is_spoilt = head.soft_cap is not None and any(top_p_sets)
-    room = KEPT_LOGIT_BYTES_ON_GPU if x.is_cuda else KEPT_LOGIT_BYTES
-    return room // (4 * head.shape[0]) if x.requires_grad and not is_spoilt else 0
+    return on(x).KEPT_LOGIT_BYTES // (4 * head.shape[0]) if x.requires_grad and not is_spoilt else 0
 
 
 def _backward(ctx: Any, x: Tensor, dlogits: Callable[[slice, Tensor], Tensor]) -> tuple[Tensor, Tensor | None]:
@@ -129,12 +139,13 @@ class _TokenLogprobs(Function):
     ) -> tuple[Tensor, Tensor]:
         temperatures = torch.full((len(x),), temperature, dtype=torch.float32, device=x.device)
         logprobs, entropies = torch.empty_like(temperatures), torch.empty_like(temperatures)
-        ctx.kept, room = [], _rows_to_keep(x, head, top_p_sets)
+        ctx.kept, ctx.bitmaps, room = [], {}, _rows_to_keep(x, head, top_p_sets)
         for rows, scores in _logits_by_chunk(x, head):
             if rows.start + len(scores) <= room:
                 ctx.kept.append(scores)
             logprobs[rows] = on(scores).log_softmax(scores, temperatures[rows], tokens[rows], entropies[rows])
-            if restrict(scores, top_p_sets[rows]):
+            ctx.bitmaps[rows.start] = _bitmaps(scores, top_p_sets[rows])  # Unpacking them again would hold a GPU up.
+            if _mask(scores, ctx.bitmaps[rows.start]):
                 logprobs[rows] = on(scores).log_softmax(scores, temperatures[rows], tokens[rows])
         ctx.head, ctx.top_p_sets, ctx.temperature = head, top_p_sets, temperature or 1
         ctx.save_for_backward(x, tokens, temperatures)
@@ -150,7 +161,7 @@ class _TokenLogprobs(Function):
 
         def dlogits(rows: slice, scores: Tensor) -> Tensor:
             grads = None if dentropies is None else entropy_grads(dentropies[rows], scores, ctx.temperature)
-            restrict(scores, ctx.top_p_sets[rows])
+            _mask(scores, ctx.bitmaps[rows.start])
             if grads is None:
                 return on(dy).log_softmax_backward(dy[rows].contiguous(), scores, temperatures[rows], tokens[rows])
             # The sum is in fp32, since a small bonus would vanish if it were added to the kernel's bf16 result.

@@ -22,6 +22,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def int32_tensor(numbers: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """NumPy reads a list several times as fast as torch does."""
+    return torch.tensor(np.array(numbers, np.int32), device=device)
+
+
 class Heads(NamedTuple):
     """The shape of a row of qkv, which is [queries | keys | values]."""
 
@@ -238,7 +243,7 @@ class AttentionMetadata:
             key_rows += span.key_rows or range(first_row, first_row + span.queries)
             written = range(0 if span.key_rows else start, span.length)
             slot_mapping += [pages[offset + at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in written]
-        as_tensor, lengths = partial(torch.tensor, dtype=torch.int32, device=device), [span.length for span in spans]
+        as_tensor, lengths = partial(int32_tensor, device=device), [span.length for span in spans]
         layout = as_tensor(positions), as_tensor(table).view(-1, 4), as_tensor(pages)
         writes = as_tensor(key_rows), as_tensor(slot_mapping)
         reads, stores = map(as_tensor, _state_slots(spans)) if spans and spans[0].states is not None else (None, None)

@@ -201,13 +201,10 @@ class Weight(nn.Module):
         return out
 
     def gradient(self) -> Gradient:
-        """On a GPU, `backward` sums straight into `.grad`, which saves a tensor and a pass over it.
-
-        `torch.autograd.grad` must leave `.grad` alone, and is told apart as torch's own checkpointing does it.
-        """
+        """`torch.autograd.grad` must leave `.grad` alone. It is told from `backward` as torch's checkpoints do it."""
         master = self.master
         assert master is not None
-        in_place = master.is_cuda and torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+        in_place = self.ops.SUMS_IN_PLACE and torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
         if in_place and master.grad is not None:
             return Gradient(master.grad, True, None)
         new = master.new_empty(master.shape, dtype=torch.float32)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from temper.kernels import AttentionMetadata, KeyGather, LogitLoss, Span
+from temper.kernels.metadata import int32_tensor
 from temper.models.base import Model
 from temper.models.config import BaseModelConfig
 from temper.token_sets import TopPSet
@@ -32,7 +33,7 @@ class TokenBatch:
         device: torch.device,
         key_gather: KeyGather | None = None,
     ) -> Self:
-        as_tensor = partial(torch.tensor, dtype=torch.int32, device=device)
+        as_tensor = partial(int32_tensor, device=device)
         metadata = AttentionMetadata.of(spans, device, key_gather)
         return cls(as_tensor(tokens), metadata, None if outputs is None else as_tensor(outputs))
 

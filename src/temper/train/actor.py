@@ -44,7 +44,7 @@ class Actor:
         self.model, self.config, self.temperature, self.mesh = model, config, temperature, mesh
 
     def pack(self, segments: Sequence[Segment], partitions: Sequence[str | None] | None = None) -> PackedBatch:
-        return pack(segments, self.config.micro_batch_tokens, self.model.device, partitions=partitions, mesh=self.mesh)
+        return pack(segments, self.config.token_budget, self.model.device, partitions=partitions, mesh=self.mesh)
 
     def pack_episodes(self, episodes: Sequence[Episode], partitions: Sequence[str | None] | None = None) -> PackedBatch:
         """Episodes share a micro-batch only if they have the same partition. Those with None are left out."""

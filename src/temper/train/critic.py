@@ -126,7 +126,7 @@ class Critic:
         return self._optimizer.state()
 
     def _pack(self, segments: Sequence[Segment]) -> PackedBatch:
-        return pack(segments, self._trainer.micro_batch_tokens, self.model.backbone.device, mesh=self._mesh)
+        return pack(segments, self._trainer.token_budget, self.model.backbone.device, mesh=self._mesh)
 
     @reusing_large_blocks()
     def _forward_backward(self, batch: PackedBatch, returns: Tensor | None) -> Tensor:

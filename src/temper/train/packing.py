@@ -13,6 +13,7 @@ from torch import Tensor
 from temper.episode import Segment
 from temper.generation import ROUTE_TYPE
 from temper.kernels import Span, pages_for
+from temper.kernels.metadata import int32_tensor
 from temper.models.interfaces import TokenBatch
 from temper.parallel.mesh import ONE_DEVICE, Mesh
 from temper.parallel.ranks import Ranks
@@ -68,15 +69,6 @@ class _Item(NamedTuple):
     first_action: int
     positions: list[int]
     segment: Segment
-
-
-class _Action(NamedTuple):
-    number: int
-    """Its index among the action tokens of the whole batch."""
-    row: int
-    """The row of the micro-batch that predicts it."""
-    token: int
-    top_p_set: TopPSet | None
 
 
 def pack(
@@ -165,7 +157,8 @@ def _micro_batch(
     """`route` is any token's routes, if they are replayed. `ranks` divide the micro-batch's tokens."""
     tokens: list[int] = []
     prefix_keys: list[Any] = []
-    actions: list[_Action] = []
+    # For each action token: its index in the whole batch, the row that predicts it, itself and its top-p set.
+    numbers, outputs, targets, top_p_sets = list[int](), list[int](), list[int](), list[TopPSet | None]()
     spans: list[Span] = []
     previous: Sequence[Any] = []
     rows: list[int] = []
@@ -177,26 +170,31 @@ def _micro_batch(
             spans.append(Span(length - shared, length, range(pages, pages := pages + pages_for(length)), rows))
         tokens += item.segment.tokens[shared:length]
         prefix_keys += item.context[shared:]
-        top_p_sets: Sequence[TopPSet | None] = item.segment.top_p_sets or [None] * len(item.positions)
-        for number, (at, top_p_set) in enumerate(zip(item.positions, top_p_sets, strict=True), item.first_action):
-            actions.append(_Action(number, rows[at - 1], item.segment.tokens[at], top_p_set))
+        numbers += range(item.first_action, item.first_action + len(item.positions))
+        outputs += [rows[at - 1] for at in item.positions]
+        targets += [item.segment.tokens[at] for at in item.positions]
+        top_p_sets += item.segment.top_p_sets or [None] * len(item.positions)
+        if len(top_p_sets) != len(targets):
+            raise ValueError("a segment must have one top-p set for each action token")
         previous = item.context
     key_gather = None
     if ranks.size > 1:
         own_rows, spans, key_gather = divide_context(spans, ranks)
         tokens, prefix_keys = [tokens[row] for row in own_rows], [prefix_keys[row] for row in own_rows]
         moved = {row: at for at, row in enumerate(own_rows)}
-        actions = [action._replace(row=moved[action.row]) for action in actions if action.row in moved]
+        own = [at for at, row in enumerate(outputs) if row in moved]
+        numbers, outputs = [numbers[at] for at in own], [moved[outputs[at]] for at in own]
+        targets, top_p_sets = [targets[at] for at in own], [top_p_sets[at] for at in own]
     routes = None
     if route is not None:
         ids = np.frombuffer(b"".join(ids for _, ids in prefix_keys), ROUTE_TYPE)
         width = len(route) // ids.itemsize
         routes = torch.tensor(ids, dtype=torch.int32, device=device).view(len(tokens), width)
     return MicroBatch(
-        TokenBatch.of(tokens, spans, [action.row for action in actions], device, key_gather),
-        torch.tensor([action.number for action in actions], dtype=torch.int64, device=device),
-        torch.tensor([action.token for action in actions], dtype=torch.int32, device=device),
-        [action.top_p_set for action in actions],
+        TokenBatch.of(tokens, spans, outputs, device, key_gather),
+        torch.tensor(np.array(numbers, np.int64), device=device),
+        int32_tensor(targets, device),
+        top_p_sets,
         routes,
         prefix_keys,
         partition,

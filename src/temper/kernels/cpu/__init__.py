@@ -53,3 +53,5 @@ from temper.kernels.cpu.tape import GraphRecorder
 
 COPIES_TRANSPOSES = True
 HEAD_ROWS = 160
+KEPT_LOGIT_BYTES = 256 << 20
+SUMS_IN_PLACE = False

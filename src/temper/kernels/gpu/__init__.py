@@ -40,3 +40,5 @@ from temper.kernels.gpu.softmax import log_softmax, log_softmax_backward, sample
 
 COPIES_TRANSPOSES = False
 HEAD_ROWS = 1024
+KEPT_LOGIT_BYTES = 1280 << 20
+SUMS_IN_PLACE = True

@@ -43,7 +43,7 @@ class _PerToken(NamedTuple):
 
 def largest_passes(trainer: TrainerConfig, longest: int, degrees: Degrees = _UNDIVIDED) -> list[Pass]:
     """A full micro-batch, and the longest sequence if a rank's part of that is larger."""
-    budget, mode = trainer.micro_batch_tokens, trainer.activation_checkpointing
+    budget, mode = trainer.token_budget, trainer.activation_checkpointing
     own = -(-longest // (degrees.context * degrees.tensor))
     return [Pass(budget, mode is True), *([Pass(own, mode is not False)] if own > budget else [])]
 

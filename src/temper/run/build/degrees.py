@@ -1,4 +1,4 @@
-"""Chooses the degrees that `[parallel]` leaves out, and recomputation. It finds what would help when nothing fits."""
+"""Chooses the degrees that `[parallel]` leaves out, recomputation and a GPU's micro-batches, or finds what would fit."""
 
 from collections.abc import Iterator
 from copy import copy
@@ -15,6 +15,8 @@ from temper.train.config import TrainerConfig
 USABLE = 0.9
 """The share of a device's memory that a plan fills. The rest is for NCCL's buffers and for fragmentation."""
 _MAX_RANKS, _NODE, _LEAST_TOKENS = 4096, 8, 256
+_GPU_BUDGETS = 16_384, 8192, 4096
+"""Tokens in a micro-batch. A GPU waits less for Python in a larger one, and FSDP2 gathers the weights less often."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,15 @@ class TrainerFit:
 
     @property
     def trainer(self) -> TrainerConfig:
-        """The recipe's `[trainer]`. An `activation_checkpointing` of "auto" becomes true if only that makes it fit."""
-        return self._settled.memory.recipe.trainer
+        """The recipe's `[trainer]`, with the choices that it leaves open.
+
+        An `activation_checkpointing` of "auto" becomes true if only that makes it fit.
+        """
+        return self._grown.memory.recipe.trainer
 
     @property
     def parts(self) -> dict[str, int]:
-        return self._settled.memory.of_rank(self.ranks, self.longest, self.degrees)
+        return self._grown.memory.of_rank(self.ranks, self.longest, self.degrees)
 
     @property
     def fits(self) -> bool:
@@ -55,6 +60,21 @@ class TrainerFit:
             return self
         recomputing = self._with(trainer=self.memory.recipe.trainer.saving_memory())
         return recomputing if recomputing._least_that_fits else self
+
+    @cached_property
+    def _grown(self) -> Self:
+        """On a GPU, larger micro-batches may take a third of what is spare. The KV cache and teachers need the rest.
+
+        The longest sequence does not count, so that a replay, whose longest is shorter, makes the same choice.
+        """
+        least, trainer = self._settled, self._settled.memory.recipe.trainer
+        if trainer.micro_batch_tokens or not (self.memory.gpu and self.fits):
+            return least
+        sizes = *_GPU_BUDGETS, trainer.token_budget
+        fits = [least._with(trainer=trainer.model_copy(update={"micro_batch_tokens": tokens})) for tokens in sizes]
+        needs = [replace(fit, longest=0)._total(self.degrees) for fit in fits]
+        most = needs[-1] + (self.room - needs[-1]) // 3
+        return next(fit for fit, size in zip(fits, needs, strict=True) if size <= most)
 
     @cached_property
     def _least_that_fits(self) -> Degrees | None:
@@ -75,7 +95,7 @@ class TrainerFit:
             yield f"cluster.trainers = {more.ranks}"
         if self._with(trainer=recipe.trainer.model_copy(update={"activation_checkpointing": True})).fits:
             yield "trainer.activation_checkpointing = true"
-        for tokens in _halves(recipe.trainer.micro_batch_tokens):
+        for tokens in _halves(recipe.trainer.token_budget):
             if self._with(trainer=recipe.trainer.model_copy(update={"micro_batch_tokens": tokens})).fits:
                 yield f"trainer.micro_batch_tokens = {tokens}"
                 break

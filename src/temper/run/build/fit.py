@@ -37,7 +37,7 @@ class MemoryUse(NamedTuple):
     spare_beside_engine: int | None
     """None unless the engine has a device of its own."""
     trainer: TrainerConfig
-    """The recipe's, with recomputation turned on if the run needs that to fit."""
+    """The recipe's, with the planner's choice of recomputation and of the micro-batches' size."""
 
 
 def check_memory(checkpoint: BaseCheckpoint, recipe: Recipe, longest: int, advice: str) -> MemoryUse:
@@ -75,7 +75,9 @@ def check_memory(checkpoint: BaseCheckpoint, recipe: Recipe, longest: int, advic
 
 def with_trainer(recipe: Recipe, trainer: TrainerConfig) -> Recipe:
     """The recipe with the planner's `[trainer]` table. A change is logged."""
-    if trainer != recipe.trainer:
+    if trainer.token_budget != recipe.trainer.token_budget:
+        log.info("The GPU has room for trainer.micro_batch_tokens = %d.", trainer.token_budget)
+    if trainer.activation_checkpointing != recipe.trainer.activation_checkpointing:
         log.info("The trainer recomputes activations in every backward pass, since it would not fit otherwise.")
     return recipe.model_copy(update={"trainer": trainer})
 
@@ -85,7 +87,7 @@ class RankLayout(NamedTuple):
     spare_bytes: int
     """What each rank has left for its store."""
     recipe: Recipe
-    """With the planner's choice of recomputation and of the engines' size."""
+    """With the planner's choices for the trainer, and of the engines' size."""
 
 
 def lay_out_ranks(

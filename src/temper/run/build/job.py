@@ -110,7 +110,9 @@ class TrainingJob:
             recipe, longest = self.recipe, self.max_sequence_tokens
             advice = f"That is for sequences of {longest:,} tokens; rollout.context_tokens sets a lower limit."
             use = check_memory(self.checkpoint, recipe, longest, advice)
-            self.memory_needs, spare, beside_engine, self._trainer_config = use
+            self.memory_needs, spare, beside_engine, trainer = use
+            if not recipe.cluster:  # run.json then records the choice, for a replay.
+                self.recipe = recipe = with_trainer(recipe, trainer)
             with owning_models():
                 names = {name: self.stand_ins.get(name, name) for name in recipe.frozen_models}
                 self.teachers = open_teachers(names, recipe, self.tokenizer, longest)
@@ -164,8 +166,7 @@ class TrainingJob:
                 self.checkpoint, self.teachers, self.max_sequence_tokens, folder.path.resolve()
             )
         else:
-            recipe = with_trainer(self.recipe, self._trainer_config)
-            trainer = self.stack.enter_context(open_trainer(recipe, self.budgets))
+            trainer = self.stack.enter_context(open_trainer(self.recipe, self.budgets))
         await self.start(trainer, resumes=folder.saved_step > 0 and not folder.carried.get("new_critic"))
         schedule = None
         if batches is None:

@@ -86,7 +86,7 @@ class LayerMemory:
         elif isinstance(mixer, GroupedQueryAttention):
             kept += 2 * (mixer.layout.width + mixer.qkv_proj.shape[0] * mixer.qk_norm + output * mixer.layout.gated)
             has_sums = self.gpu and shape.dim <= _ONE_PASS_DIM and not mixer.is_sparse  # The queries', in fixed point.
-            working += max(6 * mixer.qk_norm, 4 * has_sums) * queries
+            working += max(6 * (mixer.qk_norm and not self.gpu), 4 * has_sums) * queries
         return Half(kept, max(working, self._gathered_inputs(mixer.o_proj)))
 
     def _linear(self, mixer: LinearAttention) -> Half:

@@ -11,8 +11,8 @@ from temper.engine.memory import step_bytes
 from temper.engine.pushed_processes import handoff_bytes
 from temper.engine.staging import receiving_bytes
 from temper.errors import InputError
-from temper.kernels import Experts, Role, Weight
-from temper.kernels.head import KEPT_LOGIT_BYTES
+from temper.kernels import Experts, Matrix, Role, Weight
+from temper.kernels.cpu import KEPT_LOGIT_BYTES
 from temper.machine import available_memory, gigabytes
 from temper.models.base import Model, Roles, is_projection, role_of, weights_of
 from temper.models.config import BaseModelConfig, ModelConfig
@@ -41,6 +41,7 @@ _SHARD_BYTES: Sizes = {Role.FORWARD: 2, Role.FROZEN: 2, Role.TRAINED: 16}
 _BF16: Sizes = dict.fromkeys(Role, 2)
 _GRADIENT: Sizes = {Role.TRAINED: 4}
 _LOGIT_BYTES, _GPU_HEAD_ROWS, _CPU_HEAD_ROWS = 10, 1024, 160
+_GPU_KEPT_LOGIT_BYTES = 1280 << 20
 _UNDIVIDED = Degrees()
 CUDA_CONTEXT = 768 << 20
 """An allowance for what the driver keeps for one process on a GPU. It has not been measured."""
@@ -123,7 +124,10 @@ class TrainerMemory:
         trained = (
             weight for layer in actor.layers for weight in weights_of(layer) if role_of(weight, role) is Role.TRAINED
         )
-        self._largest_gradient = 4 * max(weight.shape.numel() for weight in trained)
+        apart = (
+            weight for weight in trained if not (gpu and type(weight) is Matrix)
+        )  # The others are summed in place.
+        self._largest_gradient = 4 * max((weight.shape.numel() for weight in apart), default=0)
         outside = set(actor.weights()).difference(*map(weights_of, actor.layers))
         self._outside = Parameters.of(outside, role)
         self._table_gradients = Parameters.of(outside - {actor.embed_tokens, actor.lm_head}, role).bytes(_GRADIENT)
@@ -171,9 +175,11 @@ class TrainerMemory:
         """The moments of a backward pass that can be its peak. Each has bytes of whole weights, and of activations."""
         model = self.model
         head = model.vocab_size * model.hidden_size
-        logits = _LOGIT_BYTES * model.vocab_size * (_GPU_HEAD_ROWS if self.gpu else _CPU_HEAD_ROWS)
-        logits += 0 if self.gpu else min(KEPT_LOGIT_BYTES, 4 * model.vocab_size * tokens)
-        head_gradient = 0 if self.recipe.lora else 4 * head
+        logits, head_gradient = self._logit_bytes(tokens), 0 if self.recipe.lora else 4 * head
+        if ranks == 1 and self.gpu:
+            yield 0, active.at_head + logits
+            yield self._largest_gradient, max(active)
+            return
         if ranks == 1:  # Autograd makes a gradient as a new tensor, and then adds it to the sum.
             yield head_gradient, active.at_head + logits
             yield head_gradient * model.tie_word_embeddings + self._largest_gradient, max(active)
@@ -190,9 +196,21 @@ class TrainerMemory:
             yield outside + 2 * weights + gradient, active.in_mlp
             yield outside + 2 * weights + 2 * gradient, active.in_attention
             yield outside + weights + self._reducing(layer, ranks, degrees), active.at_head
-            # The embedding's gradient, and if it is tied, the sum of that and the head's.
-            yield outside + head_gradient * (1 + model.tie_word_embeddings) + gradient, 0
+            # The embedding's gradient. If it is tied, a GPU adds it to the head's, and a CPU makes their sum anew.
+            tables = (0 if self.gpu else 2) if model.tie_word_embeddings else 1
+            yield outside + head_gradient * tables + gradient, 0
         yield self._reducing(self._outside, ranks, degrees), 0
+
+    def _logit_bytes(self, tokens: int) -> int:
+        """Those that are kept for the backward pass, and the chunk at hand with its gradient."""
+        vocab, rollout = self.model.vocab_size, self.recipe.rollout
+        bitmaps = tokens * vocab // 8 if rollout.top_p < 1 or rollout.top_k else 0
+        if not self.gpu:
+            return _LOGIT_BYTES * vocab * _CPU_HEAD_ROWS + min(KEPT_LOGIT_BYTES, 4 * vocab * tokens) + bitmaps
+        room = _GPU_KEPT_LOGIT_BYTES // (4 * vocab)
+        if tokens <= room:
+            return 4 * vocab * (tokens + min(tokens, _GPU_HEAD_ROWS)) + bitmaps
+        return vocab * (4 * (room - room % _GPU_HEAD_ROWS) + _LOGIT_BYTES * min(tokens, _GPU_HEAD_ROWS)) + bitmaps
 
     def _reducing(self, unit: Parameters, ranks: int, degrees: Degrees) -> int:
         """A gradient and FSDP2's copy of it. gloo copies it again, as does FSDP2 for a part that no rank shares."""
