@@ -114,9 +114,8 @@ def test_a_gpu_gets_the_largest_micro_batch_that_takes_a_third_of_its_spare_memo
         recipe = recipe_of(tmp_path, DENSE, *keys)
         return TrainerFit(TrainerMemory(open_model(tmp_path).config, recipe, gpu=gpu), 1, longest, room)
 
-    least, large = (
-        sum(fit(1 << 50, f"trainer.micro_batch_tokens={n}", longest=0).parts.values()) for n in (2048, 8192)
-    )
+    given = (fit(1 << 50, f"trainer.micro_batch_tokens={tokens}", longest=0) for tokens in (2048, 8192))
+    least, large = (sum(one.parts.values()) for one in given)
     enough = least + 3 * (large - least)
     chosen = [fit(room).trainer.micro_batch_tokens for room in (least + 100, enough - 3, enough, 1 << 50)]
     assert chosen == [2048, 4096, 8192, 16_384] and sum(fit(enough).parts.values()) == large

@@ -1,4 +1,4 @@
-"""Chooses the degrees that `[parallel]` leaves out, recomputation and a GPU's micro-batches, or finds what would fit."""
+"""Chooses the degrees that `[parallel]` leaves out, recomputation and the micro-batches, or finds what would fit."""
 
 from collections.abc import Iterator
 from copy import copy

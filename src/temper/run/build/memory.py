@@ -126,7 +126,7 @@ class TrainerMemory:
         )
         apart = (
             weight for weight in trained if not (gpu and type(weight) is Matrix)
-        )  # The others are summed in place.
+        )  # Those are summed in place.
         self._largest_gradient = 4 * max((weight.shape.numel() for weight in apart), default=0)
         outside = set(actor.weights()).difference(*map(weights_of, actor.layers))
         self._outside = Parameters.of(outside, role)
