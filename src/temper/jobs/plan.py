@@ -217,7 +217,7 @@ def _misfits(run: PlannedRun, estimate: LayoutEstimate) -> Iterator[str]:
 
 def _caveats(run: PlannedRun, best: LayoutEstimate) -> list[str]:
     notes = list(_misfits(run, best))
-    if run.trainer_choice(best.layout)[1] != run.recipe.trainer:
+    if run.trainer_choice(best.layout)[1].activation_checkpointing != run.recipe.trainer.activation_checkpointing:
         notes.append("The trainer fits only by recomputing activations in every pass. A run turns that on by itself.")
     if offloaded := run.offloaded_bytes(best.layout):
         notes.append(f"Each trainer rank keeps {gigabytes(offloaded)} of moments in host memory or on disk.")

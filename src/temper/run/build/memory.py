@@ -124,9 +124,7 @@ class TrainerMemory:
         trained = (
             weight for layer in actor.layers for weight in weights_of(layer) if role_of(weight, role) is Role.TRAINED
         )
-        apart = (
-            weight for weight in trained if not (gpu and type(weight) is Matrix)
-        )  # Those are summed in place.
+        apart = (weight for weight in trained if not (gpu and type(weight) is Matrix))  # Those are summed in place.
         self._largest_gradient = 4 * max((weight.shape.numel() for weight in apart), default=0)
         outside = set(actor.weights()).difference(*map(weights_of, actor.layers))
         self._outside = Parameters.of(outside, role)
@@ -203,8 +201,8 @@ class TrainerMemory:
 
     def _logit_bytes(self, tokens: int) -> int:
         """Those that are kept for the backward pass, and the chunk at hand with its gradient."""
-        vocab, rollout = self.model.vocab_size, self.recipe.rollout
-        bitmaps = tokens * vocab // 8 if rollout.top_p < 1 or rollout.top_k else 0
+        vocab = self.model.vocab_size
+        bitmaps = tokens * vocab // 8 if self.recipe.rollout.sampling.truncates else 0
         if not self.gpu:
             return _LOGIT_BYTES * vocab * _CPU_HEAD_ROWS + min(KEPT_LOGIT_BYTES, 4 * vocab * tokens) + bitmaps
         room = _GPU_KEPT_LOGIT_BYTES // (4 * vocab)
