@@ -129,7 +129,7 @@ def test_glm_at_full_size(tmp_path):
 
 
 def test_a_layout_that_does_not_fit_says_what_would_and_an_impossible_one_is_refused(llama):
-    small = {"base": "h100", "memory_gb": 0.021}
+    small = {"base": "h100", "memory_gb": 0.024}
     plan = partial(api.plan, llama, hardware=small, layout={"trainers": 2}, steps=range(1))
     assert any("fits only by recomputing" in note for note in plan().notes)
     notes = plan(["trainer.activation_checkpointing=false"]).notes
