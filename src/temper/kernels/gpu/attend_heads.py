@@ -234,8 +234,8 @@ def prepare_heads_backward(
     grid = cover(rows, _BACKWARD_TOKENS), cover(layout.queries + form["PROJECTED_KV"], form["HEADS"])
     gain_grads = None if norms is None else cos_sin.new_empty(grid[0] * grid[1], 2, layout.dim)
     grads = checked(dqueries.contiguous(), bfloat16), checked(dentries.contiguous(), bfloat16)
-    tensors = *grads, projected, checked(cos_sin, float32), *gains, dprojected, gain_grads
-    launch(_prepare_heads_backward, grid, *tensors, rows, eps, _BACKWARD_TOKENS, **form)
+    tensors = projected, checked(cos_sin, float32), *gains, dprojected, gain_grads
+    launch(_prepare_heads_backward, grid, *grads, *tensors, rows, eps, _BACKWARD_TOKENS, **form)
     return dprojected, *(() if gain_grads is None else gain_grads.sum(0))
 
 
