@@ -140,7 +140,7 @@ def others(delta_dim, vocab, rows=2048):
     by_head = bf16(64 * rows, 256), grouping_of(64 * rows, 64)
     yield "heads_backward", partial(gpu.grouped_linear, *by_head, bf16(64, 256, 512).mT, 512, 256)
     yield "norm_backward", partial(gpu.branch_off_backward, x, *[fp32(rows, 2048)] * 2, fp32(2048), 1e-6)
-    heads = qkv, QkvLayout(*HEADS), HeadNorms(fp32(128), fp32(128), 1e-6), fp32(rows, 128)
+    heads = bf16(rows, 4096), QkvLayout(*HEADS), HeadNorms(fp32(128), fp32(128), 1e-6), fp32(rows, 128)
     yield "prepare_heads_backward", partial(gpu.prepare_heads_backward, x, x, *heads)
     yield (
         "glu_backward",
