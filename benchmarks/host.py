@@ -1,9 +1,9 @@
 """The host's part of a decoding step with top-p, without a GPU. `ratio` is the goal of 1 ms over the mean step.
 
 This is the real engine with overlapped steps, on a CPU, and with the device's work taken out. A graph copies its
-inputs and runs no layer. The LM head and the sampler's four kernels return results that were made beforehand, in which
+inputs and runs no layer. The LM head and the sampler's kernels return results that were made beforehand, in which
 a top-p set has 20 of Qwen3's 151,936 tokens. The embedding and the last norm run, at a width of 16. So the time leaves
-out what CUDA and Triton take to launch a graph, six kernels and torch's small operations.
+out what CUDA and Triton take to launch a graph, the kernels around it and torch's small operations.
 
 Each sequence that ends is replaced, and the steps that prefill its successor are not timed.
 """
@@ -40,14 +40,13 @@ def without_device_work(model, sequences):
         first = cache(lambda count: whole[:count])
         return lambda rows, *_: first(rows.shape[0])
 
-    stack = ExitStack()
+    stack, tokens, logprobs = ExitStack(), made(logits.argmax(1).int()), made(-torch.rand(sequences))
     for owner, name, stand_in in [
         (model, "forward_layers", lambda x, *_, **__: x),
         (cpu.GraphRecorder, "most_rows", 1 << 20),
         (kernels, "logits", made(logits)),
         (cpu, "truncate", lambda *_: None),
-        (cpu, "sample", made(logits.argmax(1).int())),
-        (cpu, "log_softmax", made(-torch.rand(sequences))),
+        (cpu, "sample", lambda rows, *_: (tokens(rows), logprobs(rows))),
         (cpu, "pack_sets", made(cpu.pack_sets(logits))),
     ]:
         stack.enter_context(mock.patch.object(owner, name, stand_in))

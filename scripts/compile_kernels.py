@@ -114,7 +114,8 @@ def forward(rows, sequences, delta_dim, vocab, *, trains):
     yield "route", partial(gpu.route, fp32(rows, 256), fp32(256), routing, forced, fp32(256))
     yield "mix", partial(gpu.mix, bf16(8 * rows, 6144), fp32(rows, 8), fp32(rows, 6144))
     yield "log_softmax", partial(gpu.log_softmax, logits, unaligned, int32(rows), fp32(rows) if trains else None)
-    yield "truncate", partial(gpu.truncate, logits, unaligned, unaligned, int32(rows))
+    yield "top_p", partial(gpu.truncate, logits, unaligned, unaligned, None)
+    yield "top_k", partial(gpu.truncate, logits, unaligned, None, int32(rows))
     yield "pack_sets", partial(gpu.pack_sets, logits)
     yield "sample", partial(gpu.sample, logits, unaligned, fp32(rows).double())
 
@@ -161,7 +162,10 @@ def others(delta_dim, vocab, rows=2048):
         partial(gpu.delta_rule_backward, bf16(rows, 3 * delta_dim), *delta_call(rows, 2, delta_dim, trains=True)),
     )
     yield "gated_norm_backward", partial(gpu.gated_norm_backward, x, x, x, fp32(128), 1e-6, True)
-    yield "head_backward", partial(gpu.log_softmax_backward, fp32(rows), fp32(rows, vocab), fp32(rows), int32(rows))
+    yield (
+        "head_backward",
+        partial(gpu.log_softmax_backward, fp32(rows), fp32(rows, vocab), fp32(rows), int32(rows), fp32(rows, 2)),
+    )
     rates = {"step": 1, "lr": 1e-6, "betas": (0.9, 0.98), "eps": 1e-8, "weight_decay": 0, "grad_scale": 1}
     yield "adamw", partial(gpu.adamw, fp32(2048), fp32(2048), fp32(2, 2048), **rates)
 

@@ -518,15 +518,28 @@ def test_sampling_inverts_the_distribution_across_blocks():
     logits[:, [5, 9000, 9001, 17_000]] = torch.tensor([0.2, 0.3, 0.3, 0.2]).log()
     logits[6, 12_000] = torch.nan
     temperatures, uniforms = torch.tensor([1.0] * 5 + [0, 1]), torch.tensor([0, 0.21, 0.6, 0.81, 1, 0.9, 0.5]).double()
-    tokens = kernels.backend_for(GPU).sample(logits.to(GPU), temperatures.to(GPU), uniforms.to(GPU))
-    assert tokens.tolist() == [5, 9000, 9001, 17_000, 17_000, 9000, -1]
-    assert_close(
-        FP32,
-        (
-            kernels.log_softmax(logits[:2].to(GPU), temperatures[4:6].to(GPU), tokens[:2]).exp(),
-            torch.tensor([0.2, 0.3]),
-        ),
-    )
+    tokens, logprobs = kernels.backend_for(GPU).sample(logits.to(GPU), temperatures.to(GPU), uniforms.to(GPU))
+    assert tokens.tolist()[:6] == [5, 9000, 9001, 17_000, 17_000, 9000] and 0 <= tokens[6] < 20_000
+    assert_close(FP32, (logprobs[:6].exp(), torch.tensor([0.2, 0.3, 0.3, 0.2, 0.2, 0.3])))
+    assert logprobs[6].isnan()
+
+
+def test_a_softmax_over_several_blocks_is_torchs_and_the_sampler_gets_the_trainers_bits(sized):
+    (rows, vocab), ops = sized((3, 8301), (40, 151_936)), kernels.backend_for(GPU)
+    logits, temperatures, uniforms, dy = 4 * torch.randn(rows, vocab), 0.5 + torch.rand(rows), *torch.rand(2, rows)
+    logits[1, :5000] = -torch.inf
+    inputs, entropies, normalizers = there(logits, temperatures), *there(torch.empty(rows), torch.empty(rows, 2))
+    with torch.no_grad():
+        alone = [ops.sample(*(one[n : n + 1] for one in (*inputs, uniforms.double().to(GPU)))) for n in range(rows)]
+        tokens, logprobs = map(torch.cat, zip(*alone, strict=True))
+        assert ops.log_softmax(*inputs, tokens, entropies, normalizers).equal(logprobs)
+        dlogits = ops.log_softmax_backward(dy.to(GPU), *inputs, tokens, normalizers)
+    (exact_logits,) = exact(logits)
+    every = (exact_logits / temperatures[:, None]).log_softmax(1)
+    (expected := every[range(rows), tokens.cpu()]).backward(dy.double())
+    assert tokens.tolist() == (every.exp().cumsum(1) <= uniforms[:, None]).sum(1).tolist()
+    assert_close(1e-5, (logprobs, expected), (entropies, torch.special.entr(every.exp()).sum(1)))
+    assert_close(BF16, (dlogits, exact_logits.grad))
 
 
 def test_truncation_is_top_k_and_then_top_p_and_ties_go_to_the_lower_id():
@@ -543,7 +556,9 @@ def test_truncation_is_top_k_and_then_top_p_and_ties_go_to_the_lower_id():
 def test_truncation_keeps_the_set_that_a_stable_sort_gives(sized, vocab):
     vocab = sized(vocab, 34 * vocab)
     cases = [(1, 0.9, 0), (0.3, 0.999, 0), (2, 0.2, 0), (1, 1, 7), (1.5, 0.8, 40), (1, 0.95, vocab - 1), (1, 1e-9, 0)]
+    cases += [(1, 0.9501, 0), (1, 1, vocab - 3), (0.1, 0.99, 0)]
     logits = 5 * torch.randn(len(cases), vocab)
+    logits[7], logits[8, 3:] = 0, logits[8, 3:] - 99  # Nearly all tokens are in one bin.
     logits[2:5], logits[5, 20:] = logits[2:5].round() - 9, -torch.inf  # Ties, and fewer tokens than k.
     temperatures, top_p, top_k = (torch.tensor(column) for column in zip(*cases, strict=True))
     ordered, ids = (logits.double() / temperatures[:, None]).sort(descending=True, stable=True)

@@ -141,6 +141,8 @@ class _Devices(TorchFunctionMode):
             if (gpu := _gpu_of(args[0])) is None:
                 return func(*args)
             return {"device": torch.device("cuda", gpu), "is_cuda": True, "is_cpu": False}[func.__self__.__name__]
+        if name == "get_device" and (gpu := _gpu_of(args[0])) is not None:
+            return gpu
         if name in ("__get__", "_parse_to", "device"):
             return func(*args, **kwargs)
         if name in ("to", "cpu", "cuda"):
@@ -218,6 +220,9 @@ class _Stream:
 
     def synchronize(self):
         _wait("a stream")
+
+    def wait_stream(self, other):
+        pass
 
     def record_event(self):
         return SimpleNamespace(synchronize=lambda: _wait("an event"))

@@ -1,8 +1,9 @@
 """Draws one token for each row of logits, and records the distribution that it came from."""
 
 from collections.abc import Iterable, Sequence
+from ctypes import c_char
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +30,10 @@ def uniform(seed: int, position: int, *purpose: str) -> float:
 
 def uniforms(seeds_and_positions: Iterable[tuple[int, int]]) -> NDArray[np.float64]:
     """The same numbers as `uniform`, for a whole batch."""
-    digests = [blake2b(b"(%d, %d)" % pair, digest_size=8).digest() for pair in seeds_and_positions]
+    digests, new_hash = [], blake2b(digest_size=8).copy  # A copy takes half the time of a new one.
+    for pair in seeds_and_positions:
+        (hashed := new_hash()).update(b"(%d, %d)" % pair)
+        digests.append(hashed.digest())
     quantiles: NDArray[np.float64] = (np.frombuffer(b"".join(digests), ">u8") >> 11) / 2**53
     return quantiles
 
@@ -45,26 +49,27 @@ class Draws:
         top_k = np.array([sampling.top_k for sampling in samplings], np.int32)
         temperature = np.array([sampling.temperature for sampling in samplings], np.float32)
         arrays, ops = (temperature, np.asarray(quantiles, np.float64), top_p, top_k), kernels.on(logits)
-        temperatures, at, *limits = kernels.upload(arrays, logits.device)
-        if top_k.any() or top_p.min() < 1:
-            ops.truncate(logits, temperatures, *limits)
-        drawn = ops.sample(logits, temperatures, at)
-        self.tokens = drawn.clamp(min=0)
+        temperatures, at, top_ps, top_ks = kernels.upload(arrays, logits.device)
+        has_top_p, has_top_k = top_p.min() < 1, top_k.any()
+        if has_top_p or has_top_k:
+            ops.truncate(logits, temperatures, top_ps if has_top_p else None, top_ks if has_top_k else None)
+        results = ops.sample(logits, temperatures, at)
+        self.tokens = results[0]
         """On the device. They are valid ids even where the logits were not finite, so the next step can take them."""
-        results = [drawn, ops.log_softmax(logits, temperatures, self.tokens)]
         self._download = kernels.Download([*results, ops.pack_sets(logits)] if packs else results, logits.device)
 
     def read(self) -> tuple[list[int], list[float], Sequence[TopPSet | None]]:
         """The tokens, their log-probs, and their top-p sets."""
         tokens, logprobs, *packed = self._download.wait()
-        if tokens.min() < 0:
+        if np.isnan(logprobs).any():
             raise JobError("the model's logits are not finite: its weights are damaged, or training has diverged")
         return tokens.tolist(), logprobs.tolist(), _streams(packed[0]) if packed else [None] * len(tokens)
 
 
 def _streams(rows: NDArray[np.int32]) -> list[TopPSet]:
-    memory, starts = rows.data.cast("B"), range(rows.itemsize, rows.nbytes, rows.strides[0])
-    return [memory[start : start + size].tobytes() for start, size in zip(starts, rows[:, 0].tolist(), strict=True)]
+    memory: Any = (c_char * rows.nbytes).from_buffer(rows.data)  # Its slices are bytes, with no view in between.
+    starts = range(rows.itemsize, rows.nbytes, rows.strides[0])
+    return [memory[start : start + size] for start, size in zip(starts, rows[:, 0].tolist(), strict=True)]
 
 
 def sample_tokens(

@@ -1,7 +1,6 @@
 """Decides which tokens each step computes: continuous batching, chunked prefill, prefix reuse and preemption."""
 
 from collections import deque
-from contextlib import suppress
 
 from temper.engine.cache_manager import CacheManager
 from temper.engine.sequence import Sequence
@@ -22,8 +21,10 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """It may have been removed already."""
-        with suppress(ValueError):
-            (self.running if sequence in self.running else self.waiting).remove(sequence)
+        for queue in (self.running, self.waiting):
+            if sequence in queue:  # A deque's ValueError would take the time to spell out all its tokens.
+                queue.remove(sequence)
+                break
         self.cache.release(sequence)
 
     def plan(self) -> list[tuple[Sequence, int]]:

@@ -14,7 +14,7 @@ from temper.kernels import PAGE_TOKENS, pages_for
 from temper.token_sets import TopPSet
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     request: Request
     tokens: list[int]

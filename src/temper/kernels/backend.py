@@ -283,20 +283,33 @@ class KernelBackend(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
     def log_softmax(
-        self, logits: Tensor, temperatures: Tensor, tokens: Tensor, entropies: Tensor | None = None
+        self,
+        logits: Tensor,
+        temperatures: Tensor,
+        tokens: Tensor,
+        entropies: Tensor | None = None,
+        normalizers: Tensor | None = None,
     ) -> Tensor:
-        """log softmax(logits / temperature) at one token of each row. Fills `entropies` if given."""
+        """log softmax(logits / temperature) at one token of each row. Fills `entropies` if given.
 
-    def log_softmax_backward(self, dy: Tensor, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor: ...
+        It may leave in `normalizers` [rows, 2] what spares its backward pass a reading of the logits.
+        """
 
-    def truncate(self, logits: Tensor, temperatures: Tensor, top_p: Tensor, top_k: Tensor) -> None:
-        """Set the logits outside each row's top-k and top-p set to minus infinity."""
+    def log_softmax_backward(
+        self, dy: Tensor, logits: Tensor, temperatures: Tensor, tokens: Tensor, normalizers: Tensor
+    ) -> Tensor: ...
+
+    def truncate(self, logits: Tensor, temperatures: Tensor, top_p: Tensor | None, top_k: Tensor | None) -> None:
+        """Set the logits outside each row's top-k and top-p set to minus infinity. None cuts no row."""
 
     def pack_sets(self, logits: Tensor) -> Tensor:
         """int32 [rows, words]: a length in bytes, and then the row's finite logits as a `TopPSet` of that length."""
 
-    def sample(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> Tensor:
-        """Each row's token at the quantile in `uniforms`, or -1 where the logits are not finite."""
+    def sample(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's token at the quantile in `uniforms`, and its log-prob as `log_softmax` gives it.
+
+        Where the logits are not finite, the token is still a valid id, and the log-prob is NaN.
+        """
 
     def sum_of_squares(self, tensors: Sequence[Tensor]) -> float: ...
 

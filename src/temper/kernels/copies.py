@@ -1,6 +1,8 @@
 """Copies between the host and a device that do not make the host wait."""
 
+import threading
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -34,12 +36,27 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return *shape[1:], 1
 
 
+@lru_cache
+def _download_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
+    """One for each thread, so that none waits for another's work."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
 class Download:
-    """Tensors on their way to the host, behind the work that this thread has queued so far."""
+    """Tensors on their way to the host, behind the work that this thread has queued so far.
+
+    They travel beside the work that is queued later, which must not change them.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
-        self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        self._done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self._sources = self._tensors = tensors  # Their memory may not be reused before the copy is done.
+        self._done = None
+        if device.type == "cuda":
+            stream = _download_stream(device, threading.get_ident())
+            stream.wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(stream):
+                self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+            self._done = stream.record_event()
 
     def wait(self) -> list[NDArray[Any]]:
         """Does not wait for work that was queued later."""

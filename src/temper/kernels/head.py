@@ -139,22 +139,24 @@ class _TokenLogprobs(Function):
     ) -> tuple[Tensor, Tensor]:
         temperatures = torch.full((len(x),), temperature, dtype=torch.float32, device=x.device)
         logprobs, entropies = torch.empty_like(temperatures), torch.empty_like(temperatures)
+        normalizers = temperatures.new_empty(len(x), 2)
         ctx.kept, ctx.bitmaps, room = [], {}, _rows_to_keep(x, head, top_p_sets)
         for rows, scores in _logits_by_chunk(x, head):
             if rows.start + len(scores) <= room:
                 ctx.kept.append(scores)
-            logprobs[rows] = on(scores).log_softmax(scores, temperatures[rows], tokens[rows], entropies[rows])
+            inputs = scores, temperatures[rows], tokens[rows]
+            logprobs[rows] = on(scores).log_softmax(*inputs, entropies[rows], normalizers[rows])
             ctx.bitmaps[rows.start] = _bitmaps(scores, top_p_sets[rows])  # Unpacking them again would hold a GPU up.
             if _mask(scores, ctx.bitmaps[rows.start]):
-                logprobs[rows] = on(scores).log_softmax(scores, temperatures[rows], tokens[rows])
+                logprobs[rows] = on(scores).log_softmax(*inputs, None, normalizers[rows])
         ctx.head, ctx.top_p_sets, ctx.temperature = head, top_p_sets, temperature or 1
-        ctx.save_for_backward(x, tokens, temperatures)
+        ctx.save_for_backward(x, tokens, temperatures, normalizers)
         ctx.set_materialize_grads(False)
         return logprobs, entropies
 
     @staticmethod
     def backward(ctx: Any, dlogprobs: Tensor | None, dentropies: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, tokens, temperatures = ctx.saved_tensors
+        x, tokens, temperatures, normalizers = ctx.saved_tensors
         dy = torch.zeros_like(temperatures) if dlogprobs is None else dlogprobs
         if dentropies is not None and any(ctx.top_p_sets):
             ctx.kept = None  # They were restricted, and the entropy is over all tokens.
@@ -163,7 +165,8 @@ class _TokenLogprobs(Function):
             grads = None if dentropies is None else entropy_grads(dentropies[rows], scores, ctx.temperature)
             _mask(scores, ctx.bitmaps[rows.start])
             if grads is None:
-                return on(dy).log_softmax_backward(dy[rows].contiguous(), scores, temperatures[rows], tokens[rows])
+                inputs = scores, temperatures[rows], tokens[rows], normalizers[rows]
+                return on(dy).log_softmax_backward(dy[rows].contiguous(), *inputs)
             # The sum is in fp32, since a small bonus would vanish if it were added to the kernel's bf16 result.
             scale = dy[rows, None] / ctx.temperature
             grads.addcmul_(scores.div_(ctx.temperature).softmax(1), scale, value=-1)

@@ -145,7 +145,13 @@ def rope(x: Tensor, cos_sin: Tensor, rotation: Rotation, direction: float) -> Te
     return out
 
 
-def log_softmax(logits: Tensor, temperatures: Tensor, tokens: Tensor, entropies: Tensor | None = None) -> Tensor:
+def log_softmax(
+    logits: Tensor,
+    temperatures: Tensor,
+    tokens: Tensor,
+    entropies: Tensor | None = None,
+    normalizers: Tensor | None = None,
+) -> Tensor:
     _check_ids(tokens, logits.shape[1])
     logprobs = torch.empty(len(logits))
     inputs = address(logits, float32), *logits.shape, address(temperatures, float32), address(tokens, int32)
@@ -153,14 +159,19 @@ def log_softmax(logits: Tensor, temperatures: Tensor, tokens: Tensor, entropies:
     return logprobs
 
 
-def log_softmax_backward(dy: Tensor, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
+def log_softmax_backward(
+    dy: Tensor, logits: Tensor, temperatures: Tensor, tokens: Tensor, normalizers: Tensor
+) -> Tensor:
+    """It needs no normalizers, since a row stays in the cache while it is summed again."""
     dlogits = torch.empty_like(logits, dtype=bfloat16)
     inputs = address(logits, float32), *logits.shape, address(temperatures, float32), address(tokens, int32)
     native.log_softmax_backward(address(dy, float32), *inputs, dlogits.data_ptr())
     return dlogits
 
 
-def truncate(logits: Tensor, temperatures: Tensor, top_p: Tensor, top_k: Tensor) -> None:
+def truncate(logits: Tensor, temperatures: Tensor, top_p: Tensor | None, top_k: Tensor | None) -> None:
+    top_p = torch.ones(len(logits)) if top_p is None else top_p
+    top_k = torch.zeros(len(logits), dtype=int32) if top_k is None else top_k
     limits = address(temperatures, float32), address(top_p, float32), address(top_k, int32)
     native.truncate(address(logits, float32), *logits.shape, *limits)
 
@@ -172,11 +183,12 @@ def pack_sets(logits: Tensor) -> Tensor:
     return streams
 
 
-def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> Tensor:
+def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     tokens = torch.empty(len(logits), dtype=int32)
     draws = address(temperatures, float32), address(uniforms, torch.float64)
     native.sample(address(logits, float32), *logits.shape, *draws, tokens.data_ptr())
-    return tokens
+    has_failed = tokens < 0
+    return tokens.clamp_(min=0), log_softmax(logits, temperatures, tokens).masked_fill_(has_failed, torch.nan)
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> float:

@@ -14,7 +14,7 @@ from temper.kernels.gpu.graph import GraphRecorder
 from temper.kernels.gpu.grouped import grouped_linear, grouped_weight_grad
 from temper.kernels.gpu.hyper import hyper_gates, hyper_gates_backward, mix_streams, mix_streams_backward
 from temper.kernels.gpu.indexer import add_attention_mass, index_loss, select_top_k
-from temper.kernels.gpu.nucleus import pack_sets, truncate
+from temper.kernels.gpu.nucleus import truncate
 from temper.kernels.gpu.optimizer import adamw, sum_of_squares
 from temper.kernels.gpu.products import (
     input_grad,
@@ -36,6 +36,7 @@ from temper.kernels.gpu.rowwise import (
     rope,
     to_bf16,
 )
+from temper.kernels.gpu.sets import pack_sets
 from temper.kernels.gpu.softmax import log_softmax, log_softmax_backward, sample
 
 COPIES_TRANSPOSES = False

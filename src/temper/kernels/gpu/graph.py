@@ -67,10 +67,15 @@ def _uncollected() -> Iterator[None]:
 
 class Graph:
     def __init__(self, graph: torch.cuda.CUDAGraph, inputs: Sequence[Tensor], output: Tensor) -> None:
-        self._graph, self._inputs, self.output = graph, inputs, output
+        self._graph, self.output = graph, output
+        self._by_type: dict[torch.dtype, dict[int, Tensor]] = {}
+        """The inputs of one type are copied by one kernel."""
+        for number, tensor in enumerate(inputs):
+            if tensor.numel():
+                self._by_type.setdefault(tensor.dtype, {})[number] = tensor
 
     def play(self, inputs: Sequence[Tensor]) -> Tensor:
-        for recorded, tensor in zip(self._inputs, inputs, strict=True):
-            recorded.copy_(tensor)
+        for recorded in self._by_type.values():
+            torch._foreach_copy_(list(recorded.values()), [inputs[number] for number in recorded])
         self._graph.replay()
         return self.output

@@ -1,192 +1,257 @@
-"""Top-k and top-p without a sort, and the sets that they leave. A program takes one row, block by block.
+"""Top-k and top-p without a sort. Both keep the likeliest tokens until their sizes add up to enough.
 
-Counts and masses are integers, whose sums have no order. So a row's set depends on nothing but its logits.
+A token's size is 1 for top-k and its mass for top-p. Tokens fall into bins by their distance from the row's peak.
+Passes over the row, a block to a program, narrow down the bins in which the set may end, until one is left. Only that
+bin's tokens are gathered and searched. A block whose peak lies beyond the bins in question is not read.
+
+Sums of floats have a fixed order, and the gathered tokens' sizes are integers. So a set depends on its row alone.
 """
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor, float32, int32
+from torch import Tensor, float32, float64, int32, int64
 
-from temper.kernels import deflate
-from temper.kernels.gpu.tiles import NEVER, checked, cover, launch, padded
+from temper.kernels.gpu.softmax import block_peak, block_sums, inverse_temperature, load_block, read_sums, row_blocks
+from temper.kernels.gpu.tiles import NEVER, await_inputs, checked, launch
 
+_WAYS, _PASSES = 16, 2
+_PEAK, _INVERSE, _SCALE, _ENOUGH, _FIRST, _LEFT, _BEFORE, _FIELDS = map(tl.constexpr, range(8))
+"""A row's state: its peak, its inverse temperature, the bins to a logit, and the size that the set needs. Then the
+first of the bins in question, their number (0 if the row is not cut), and the size of all bins before them."""
 _ONE = tl.constexpr(2.0**40)
-"""The mass of the likeliest token."""
+"""The likeliest token's size as an integer."""
+_TOP_K_REACH = tl.constexpr(32.0)
+"""How far below the peak top-k's last bin begins."""
 _LOWEST = tl.constexpr(-(2**31))
-_SCAN = tl.constexpr(256)
-_SHORTEST, _LONGEST = tl.constexpr(deflate.SHORTEST_MATCH), tl.constexpr(deflate.LONGEST_MATCH)
-_HEADER, _HEADER_BITS, _END_BITS = map(tl.constexpr, (deflate.HEADER, deflate.HEADER_BITS, deflate.END_BITS))
-_ADLER = tl.constexpr(65521)
 
 
 @triton.jit
-def _rank(logits: tl.tensor) -> Any:
-    """An int32 that is ordered as the logit is. Both zeros have one."""
+def _field(states: tl.tensor, FIELD: tl.constexpr) -> Any:
+    return states + tl.program_id(0) * _FIELDS + FIELD
+
+
+@triton.jit
+def _read(states: tl.tensor, FIELD: tl.constexpr) -> Any:
+    return tl.load(_field(states, FIELD)).to(tl.float32)
+
+
+@triton.jit
+def _bin(logits: tl.tensor, states: tl.tensor, BINS: tl.constexpr) -> Any:
+    """The last bin has no end."""
+    return tl.floor(tl.minimum((_read(states, _PEAK) - logits) * _read(states, _SCALE), BINS - 1.0))
+
+
+@triton.jit
+def _size(logits: tl.tensor, states: tl.tensor, COUNTS: tl.constexpr) -> Any:
+    if COUNTS:
+        return tl.where(logits > NEVER, 1.0, 0.0)
+    return tl.exp((logits - _read(states, _PEAK)) * _read(states, _INVERSE))
+
+
+@triton.jit
+def _key(logits: tl.tensor, ids: tl.tensor) -> Any:
+    """An int64 that is higher for the token that is kept sooner. Both zeros are one logit."""
     bits = logits.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, _LOWEST - bits, bits)
+    return tl.where(bits < 0, _LOWEST - bits, bits).to(tl.int64) << 31 | (2**31 - 1 - ids)
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "limits"])
+def _begin(
+    sums: tl.tensor,
+    temperatures: tl.tensor,
+    limits: tl.tensor,
+    states: tl.tensor,
+    counts: tl.tensor,
+    COUNTS: tl.constexpr,
+    BINS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    await_inputs()
+    row, inverse = tl.program_id(0), inverse_temperature(temperatures)
+    peak, _, totals, moments = read_sums(sums, inverse, VOCAB, BLOCK, BLOCKS)
+    limit, total = tl.load(limits + row), tl.sum(totals.to(tl.float64), 0)
+    if COUNTS:
+        is_cut, reach, enough = (limit > 0) & (limit < VOCAB), _TOP_K_REACH, limit.to(tl.float64)
+    else:
+        is_cut, enough = limit < 1, (limit.to(tl.float64) - tl.full((), 1e-7, tl.float64)) * total
+        # At most half of the tail that is cut lies beyond either reach. The second is Markov's inequality.
+        mean_distance = 1e-3 - tl.sum(moments, 0) / tl.sum(totals, 0)
+        reach = tl.minimum(tl.log(2 * VOCAB / (1 - limit)), 2 * mean_distance / (1 - limit)) / inverse
+    tl.store(_field(states, _PEAK), peak)
+    tl.store(_field(states, _INVERSE), inverse)
+    tl.store(_field(states, _SCALE), BINS / reach)
+    tl.store(_field(states, _ENOUGH), enough)
+    tl.store(_field(states, _FIRST), 0.0)
+    tl.store(_field(states, _LEFT), tl.where(is_cut & (total > 0) & (tl.load(temperatures + row) > 0), BINS, 0))
+    tl.store(_field(states, _BEFORE), 0.0)
+    tl.store(counts + row, 0)
 
 
 @triton.jit
-def _mass(ranks: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> Any:
-    logits = tl.where(ranks < 0, _LOWEST - ranks, ranks).to(tl.float32, bitcast=True)
-    return (tl.exp((logits - peak) / temperature) * _ONE).to(tl.int64)
+def _tally(
+    logits: tl.tensor,
+    sums: tl.tensor,
+    states: tl.tensor,
+    tallies: tl.tensor,
+    WAYS: tl.constexpr,
+    COUNTS: tl.constexpr,
+    BINS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Divides the bins in question into `WAYS` parts, and sums a block's sizes up to the end of each but the last."""
+    await_inputs()
+    first, part = _read(states, _FIRST), _read(states, _LEFT) * (1 / WAYS)
+    own = tallies + tl.program_id(0) * WAYS * BLOCKS + tl.program_id(1)
+    if (part > 0) & (_bin(block_peak(sums, BLOCKS), states, BINS) < first + (WAYS - 1) * part):
+        block = load_block(logits, tl.program_id(1), VOCAB, BLOCK)[1]
+        bins, sizes = _bin(block, states, BINS), _size(block, states, COUNTS)
+        for way in tl.static_range(WAYS - 1):  # A clamp and a product take fewer instructions than `tl.where`.
+            tl.store(own + way * BLOCKS, tl.sum(tl.clamp(first + (way + 1) * part - bins, 0.0, 1.0) * sizes, 0))
+    else:
+        tl.store(own + tl.arange(0, WAYS) * BLOCKS, 0.0)
+
+
+@triton.jit
+def _narrow(
+    tallies: tl.tensor,
+    states: tl.tensor,
+    WAYS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Leaves in question the first part up to whose end there is enough."""
+    await_inputs()
+    way, block = tl.arange(0, WAYS), tl.arange(0, BLOCKS)[None, :]
+    at, exists = (tl.program_id(0) * WAYS + way[:, None]) * BLOCKS + block, block * BLOCK < VOCAB
+    sizes = tl.sum(tl.load(tallies + at, mask=exists & (way[:, None] < WAYS - 1), other=0.0).to(tl.float64), 1)
+    is_short = (sizes < tl.load(_field(states, _ENOUGH))) & (way < WAYS - 1)
+    first, part, before = _read(states, _FIRST), _read(states, _LEFT) * (1 / WAYS), tl.load(_field(states, _BEFORE))
+    tl.debug_barrier()
+    tl.store(_field(states, _FIRST), first + tl.sum(tl.where(is_short, part, 0.0), 0))
+    tl.store(_field(states, _LEFT), part)
+    tl.store(_field(states, _BEFORE), tl.max(tl.where(is_short, sizes, before), 0))
+
+
+@triton.jit
+def _gather(
+    logits: tl.tensor,
+    sums: tl.tensor,
+    states: tl.tensor,
+    counts: tl.tensor,
+    gathered: tl.tensor,
+    BINS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Lists the tokens of the bin in which the set ends, in any order."""
+    await_inputs()
+    row, last = tl.program_id(0), _read(states, _FIRST)
+    if (_read(states, _LEFT) > 0) & (_bin(block_peak(sums, BLOCKS), states, BINS) <= last):
+        # A thread holds whole columns, and so needs the other threads only to find where each column begins.
+        ids = tl.program_id(1) * BLOCK + tl.arange(0, 8)[:, None] * (BLOCK // 8) + tl.arange(0, BLOCK // 8)[None, :]
+        block = tl.load(logits + row.to(tl.int64) * VOCAB + ids, mask=ids < VOCAB, other=NEVER)
+        takes = ((_bin(block, states, BINS) == last) & (block > NEVER)).to(tl.int32)
+        in_column = tl.sum(takes, 0)
+        ends = tl.atomic_add(counts + row, tl.sum(in_column, 0), sem="relaxed") + tl.cumsum(in_column, 0)
+        tl.store(gathered + row.to(tl.int64) * VOCAB + (ends[None, :] - tl.cumsum(takes, 0)), ids, mask=takes > 0)
+
+
+@triton.jit
+def _gathered(
+    logits: tl.tensor, ids: tl.tensor, states: tl.tensor, place: tl.tensor, count: tl.tensor, COUNTS: tl.constexpr
+) -> Any:
+    """The keys and sizes of some of a row's gathered tokens. Past their end, keys are below any token's."""
+    own = tl.load(ids + place, mask=place < count, other=0)
+    values = tl.load(logits + own, mask=place < count, other=NEVER)
+    return _key(values, own), (_size(values, states, COUNTS) * _ONE).to(tl.int64)
 
 
 @triton.jit
 def _search(
-    ranks: tl.tensor, count: tl.tensor, enough: tl.tensor, peak: tl.tensor, temperature: tl.tensor, MASS: tl.constexpr
-) -> Any:
-    """The highest rank at and above which there are `enough` tokens, or mass, and how much lies above it.
-
-    Each pass over the ranks settles four of its bits.
-    """
-    bar, above, place = tl.full((), _LOWEST, tl.int32), tl.zeros((), tl.int64), tl.arange(0, _SCAN)
-    for digit in range(8):
-        bars, sums = bar + (tl.arange(0, 16) << (28 - 4 * digit)), tl.zeros((16, _SCAN), tl.int64)
-        for first in range(0, count, _SCAN):
-            live = first + place < count
-            rank = tl.load(ranks + first + place, mask=live, other=0)
-            sizes = tl.where(live, _mass(rank, peak, temperature), 0) if MASS else live.to(tl.int64)
-            sums += tl.where(rank[None, :] >= bars[:, None], sizes[None, :], 0)
-        totals = tl.sum(sums, 1)
-        bar = tl.max(tl.where(totals >= enough, bars, _LOWEST), 0)
-        above = tl.maximum(above, tl.max(tl.where(totals < enough, totals, 0), 0))
-    return bar, above
-
-
-@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ps", "top_ks"])
-def _truncate(
     logits: tl.tensor,
-    scratch: tl.tensor,
-    temperatures: tl.tensor,
-    top_ps: tl.tensor,
-    top_ks: tl.tensor,
+    states: tl.tensor,
+    counts: tl.tensor,
+    gathered: tl.tensor,
+    bars: tl.tensor,
+    COUNTS: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Gathers the few tokens that may be in the set, searches them for the lowest rank in it, and cuts the rest."""
+    """Halves the range of the gathered tokens' keys until it holds one token, which is the set's last."""
+    await_inputs()
     row, place = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    own, ranks = logits + row * VOCAB, scratch + row * VOCAB
-    temperature, top_p, top_k = tl.load(temperatures + row), tl.load(top_ps + row), tl.load(top_ks + row)
-    has_top_k = (top_k > 0) & (top_k < VOCAB)
-    peaks, broken = tl.full((BLOCK,), NEVER, tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, VOCAB, BLOCK):
-        block = tl.load(own + start + place, mask=start + place < VOCAB, other=NEVER)
-        peaks, broken = tl.maximum(peaks, block), tl.where(block < -NEVER, broken, 1)
-    peak = tl.max(peaks, 0)
-    if (tl.max(broken, 0) == 0) & (peak > NEVER) & (temperature > 0) & (has_top_k | (top_p < 1)):
-        floor = tl.full((), _LOWEST, tl.int32)
-        if not has_top_k:  # The tokens under this cannot add up to half of the tail that is cut.
-            floor = _rank(peak + temperature * tl.log((1 - top_p) / (2 * VOCAB)))
-        elif top_k <= BLOCK:  # The k-th of the lanes' peaks is no higher than the k-th of all logits.
-            tl.store(ranks + place, _rank(peaks), mask=place < VOCAB)
-            tl.debug_barrier()
-            floor = _search(ranks, BLOCK if BLOCK < VOCAB else VOCAB, top_k, peak, temperature, False)[0]
-            tl.debug_barrier()
-
-        count, masses = tl.zeros((), tl.int32), tl.zeros((BLOCK,), tl.int64)
-        for start in range(0, VOCAB, BLOCK):
-            rank = _rank(tl.load(own + start + place, mask=start + place < VOCAB, other=NEVER))
-            takes = (start + place < VOCAB) & (rank >= floor)
-            tl.store(ranks + count + tl.cumsum(takes.to(tl.int32), 0) - 1, rank, mask=takes)
-            count += tl.sum(takes.to(tl.int32), 0)
-            masses += _mass(rank, peak, temperature)
-        tl.debug_barrier()
-
-        bar, ties, total = floor, tl.zeros((), tl.int64), tl.sum(masses, 0)
-        if has_top_k:
-            bar, above = _search(ranks, count, top_k, peak, temperature, False)
-            ties = top_k - above
-            total = ties * _mass(bar, peak, temperature)
-            for start in range(0, count, BLOCK):
-                rank = tl.load(ranks + start + place, mask=start + place < count, other=_LOWEST)
-                total += tl.sum(tl.where(rank > bar, _mass(rank, peak, temperature), 0), 0)
-        if top_p < 1:
-            share = top_p.to(tl.float64) - tl.full((), 1e-7, tl.float64)
-            enough = tl.maximum(tl.ceil(share * total.to(tl.float64)).to(tl.int64), 1)
-            bar, above = _search(ranks, count, enough, peak, temperature, True)
-            ties = (enough - above - 1) // _mass(bar, peak, temperature) + 1
-
-        for start in range(0, VOCAB, BLOCK):
-            rank = _rank(tl.load(own + start + place, mask=start + place < VOCAB, other=NEVER))
-            is_tied = (rank == bar).to(tl.int32)
-            is_cut = (rank < bar) | ((is_tied > 0) & (tl.cumsum(is_tied, 0) > ties))
-            tl.store(own + start + place, NEVER, mask=is_cut & (start + place < VOCAB))
-            ties -= tl.sum(is_tied, 0)
+    own, ids, count = logits + row * VOCAB, gathered + row * VOCAB, tl.load(counts + row)
+    missing = tl.maximum((tl.load(_field(states, _ENOUGH)) - tl.load(_field(states, _BEFORE))) * _ONE, 1.0)
+    first_keys, first_sizes = _gathered(own, ids, states, place, count, COUNTS)  # Seldom are there more.
+    high = tl.max(first_keys, 0)
+    low = tl.min(tl.where(place < count, first_keys, high), 0)
+    for start in range(BLOCK, count, BLOCK):
+        keys = _gathered(own, ids, states, start + place, count, COUNTS)[0]
+        low = tl.minimum(low, tl.min(tl.where(start + place < count, keys, high), 0))
+        high = tl.maximum(high, tl.max(keys, 0))
+    from_low, above_high = count, 0
+    while from_low - above_high > 1:
+        middle = low + (high - low + 1) // 2
+        totals, tokens = tl.where(first_keys >= middle, first_sizes, 0), (first_keys >= middle).to(tl.int32)
+        for start in range(BLOCK, count, BLOCK):
+            keys, sizes = _gathered(own, ids, states, start + place, count, COUNTS)
+            totals += tl.where(keys >= middle, sizes, 0)
+            tokens += (keys >= middle).to(tl.int32)
+        if tl.sum(totals, 0).to(tl.float64) >= missing:
+            low, from_low = middle, tl.sum(tokens, 0)
+        else:
+            high, above_high = middle - 1, tl.sum(tokens, 0)
+    tl.store(bars + row, low)
 
 
 @triton.jit
-def _bitmap(own: tl.tensor, at: tl.tensor, VOCAB: tl.constexpr) -> Any:
-    """Some bytes of the row's bitmap, and -1 outside it."""
-    bit = tl.arange(0, 8)[None, :]
-    ids = at[:, None] * 8 + bit
-    is_kept = tl.load(own + ids, mask=(ids >= 0) & (ids < VOCAB), other=NEVER) > NEVER
-    return tl.where((at >= 0) & (at * 8 < VOCAB), tl.sum(tl.where(is_kept, 128 >> bit, 0), 1), -1)
-
-
-@triton.jit
-def _write(words: tl.tensor, at: tl.tensor, bits: tl.tensor) -> None:
-    """Puts int64 `bits`, of which there are at most 32, at the bit `at` of a stream that is zero there."""
-    low, high = (bits << (at % 32)).to(tl.int32), (bits >> (32 - at % 32)).to(tl.int32)
-    tl.atomic_or(words + at // 32, low, mask=low != 0, sem="relaxed")
-    tl.atomic_or(words + at // 32 + 1, high, mask=high != 0, sem="relaxed")
-
-
-@triton.jit
-def _later(a: tl.tensor, b: tl.tensor) -> Any:
-    return tl.maximum(a, b)
-
-
-@triton.jit
-def _pack_sets(
+def _cut(
     logits: tl.tensor,
-    codes: tl.tensor,
-    streams: tl.tensor,
+    sums: tl.tensor,
+    counts: tl.tensor,
+    bars: tl.tensor,
     VOCAB: tl.constexpr,
-    BYTES: tl.constexpr,
-    WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
-    """A run's first byte writes its literal, and the last byte of each match writes that match."""
-    row = tl.program_id(0).to(tl.int64)
-    own, words = logits + row * VOCAB, streams + row * WORDS + 1
-    end, run = tl.full((), _HEADER_BITS, tl.int32), tl.zeros((), tl.int32)
-    sums, weighted = tl.zeros((BLOCK,), tl.int64), tl.zeros((BLOCK,), tl.int64)
-    for start in range(0, BYTES, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        byte = _bitmap(own, at, VOCAB)
-        runs = tl.associative_scan(tl.where(byte != _bitmap(own, at - 1, VOCAB), at, run), 0, _later)
-        length = tl.where(at == runs, 1, (at - runs - 1) % _LONGEST + 1)
-        writes = (at < BYTES) & ((at == runs) | (length == _LONGEST) | (byte != _bitmap(own, at + 1, VOCAB)))
-        code = tl.load(codes + tl.where(length < _SHORTEST, byte, 256 + length), mask=writes, other=0)
-        bits, size = code & 0xFFFFFF, code >> 24
-        bits, size = tl.where(length == 2, bits | bits << size, bits), tl.where(length == 2, 2 * size, size)
-        _write(words, end + tl.cumsum(size, 0) - size, bits.to(tl.int64))
-        end, run = end + tl.sum(size, 0), tl.max(runs, 0)
-        sums += tl.maximum(byte, 0)
-        weighted += tl.maximum(byte, 0) * (BYTES - at)
-    low, high = (1 + tl.sum(sums, 0)) % _ADLER, (BYTES + tl.sum(weighted, 0)) % _ADLER
-    end = (end + _END_BITS + 7) // 8
-    _write(words, end * 0, tl.full((), _HEADER, tl.int64))
-    _write(words, end * 8, high >> 8 | (high & 255) << 8 | (low >> 8) << 16 | (low & 255) << 24)
-    tl.store(words - 1, end + 4)
+    """With no gathered token, the row is not cut, or all its tokens are not enough."""
+    await_inputs()
+    row, ids = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own, bar, peak = logits + row.to(tl.int64) * VOCAB + ids, tl.load(bars + row), block_peak(sums, BLOCKS)
+    if (tl.load(counts + row) > 0) & (peak > NEVER):
+        block = tl.load(own, mask=(ids < VOCAB) & (_key(peak, 0) >= bar), other=NEVER)
+        tl.store(own, tl.where(_key(block, ids) >= bar, block, NEVER), mask=ids < VOCAB)
 
 
-def truncate(logits: Tensor, temperatures: Tensor, top_p: Tensor, top_k: Tensor) -> None:
+def _keep(logits: Tensor, temperatures: Tensor, limits: Tensor) -> None:
+    """The limits are top-k's if they are integers, and otherwise top-p's."""
+    grid, blocks = row_blocks(logits)
+    rows, bins, is_top_k, vocab = grid[0], _WAYS**_PASSES, limits.dtype is int32, blocks["VOCAB"]
+    sums, tallies = block_sums(logits, temperatures), logits.new_empty(rows, _WAYS, blocks["BLOCKS"])
+    states, counts = logits.new_empty(rows, _FIELDS.value, dtype=float64), logits.new_empty(rows, dtype=int32)
+    launch(_begin, (rows,), sums, temperatures, limits, states, counts, is_top_k, bins, **blocks | {"num_warps": 1})
+    for _ in range(_PASSES):  # Its products with 0 and 1 are exact, so fusing them changes no bit.
+        launch(_tally, grid, logits, sums, states, tallies, _WAYS, is_top_k, bins, enable_fp_fusion=True, **blocks)
+        launch(_narrow, (rows,), tallies, states, _WAYS, **blocks)
+    gathered, bars = logits.new_empty(rows, vocab, dtype=int32), logits.new_empty(rows, dtype=int64)
+    launch(_gather, grid, logits, sums, states, counts, gathered, bins, **blocks)
+    launch(_search, (rows,), logits, states, counts, gathered, bars, is_top_k, vocab, blocks["BLOCK"], num_warps=8)
+    launch(_cut, grid, logits, sums, counts, bars, **blocks)
+
+
+def truncate(logits: Tensor, temperatures: Tensor, top_p: Tensor | None, top_k: Tensor | None) -> None:
     """Top-k, then top-p of what is left. Ties go to the lower id. A NaN stays, for the sampler to report."""
-    vocab, aligned = logits.shape[1], checked(logits, float32)
-    tensors = aligned, torch.empty_like(logits, dtype=int32), temperatures, top_p, top_k
-    launch(_truncate, (len(logits),), *tensors, VOCAB=vocab, BLOCK=min(4096, padded(vocab)), num_warps=8)
+    aligned = checked(logits, float32)
+    for limits in (top_k, top_p):
+        if limits is not None:
+            _keep(aligned, temperatures, limits)
     if aligned is not logits:
         logits.copy_(aligned)
-
-
-def pack_sets(logits: Tensor) -> Tensor:
-    rows, vocab = logits.shape
-    streams, size = logits.new_zeros(rows, deflate.stream_words(vocab), dtype=int32), cover(vocab, 8)
-    tensors = checked(logits, float32), deflate.codes(logits.device), streams
-    launch(_pack_sets, (rows,), *tensors, vocab, size, streams.shape[1], min(512, padded(size)), num_warps=8)
-    return streams

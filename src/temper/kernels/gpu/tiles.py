@@ -13,6 +13,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from temper.kernels.metadata import PAGE_TOKENS
 
@@ -21,14 +23,43 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 NEVER = tl.constexpr(float("-inf"))
 _LOCKS: dict[int, threading.Lock] = {}
 """One for each kernel. Triton marks a kernel as loaded before it is, so a second thread could launch a null handle."""
+_LOADED: dict[tuple[int, int], tuple[Any, dict[tuple[Any, ...], CompiledKernel]]] = {}
+"""For a kernel on a GPU: Triton's function that tells which form some arguments need, and the forms that have run."""
 
 
 def launch(kernel: Any, grid: Sequence[int], first: Any, /, *arguments: object, **options: object) -> None:
-    """Launches on the GPU that holds `first`. As on the CPU, the compiler may not fuse operations by itself."""
-    if all(grid):
-        device = first.device if isinstance(first, Tensor) else first.base.device  # It may be a TMA descriptor.
-        with torch.cuda.device(device), _LOCKS.setdefault(id(kernel), threading.Lock()):
-            kernel[tuple(grid)](first, *arguments, enable_fp_fusion=False, **options)
+    """Launches on the GPU that holds `first`. As on the CPU, the compiler may not fuse operations by itself.
+
+    Only a form's first launch goes through Triton's dispatch, which takes longer than most kernels run.
+    """
+    if not all(grid):
+        return
+    gpu = (first if isinstance(first, Tensor) else first.base).get_device()  # It may be a TMA descriptor.
+    if (loaded := _LOADED.get((id(kernel), gpu))) and gpu == torch._C._cuda_getDevice():
+        values, form, settings = loaded[0](first, *arguments, **options)
+        if binary := loaded[1].get((*form, *settings.items())):
+            where = *(*grid, 1, 1)[:3], torch._C._cuda_getCurrentRawStream(gpu)
+            binary.run(*where, binary.function, binary.packed_metadata, None, None, None, *values.values())
+            return
+    with torch.cuda.device(gpu), _LOCKS.setdefault(id(kernel), threading.Lock()):
+        overlaps = "await_inputs" in kernel.fn.__code__.co_names and torch.cuda.get_device_capability(gpu)[0] >= 9
+        binary = kernel[tuple(grid)](first, *arguments, **{"enable_fp_fusion": False, "launch_pdl": overlaps} | options)
+    if isinstance(binary, CompiledKernel):  # The interpreter has none.
+        bind, binaries = _LOADED.setdefault((id(kernel), gpu), (kernel.device_caches[gpu][-1], {}))
+        _, form, settings = bind(first, *arguments, **options)
+        binaries[*form, *settings.items()] = binary
+
+
+@triton.jit
+def await_inputs() -> None:
+    """From Hopper on, a kernel that calls this starts while the one before it still runs, and waits for that one here.
+
+    That is programmatic dependent launch, which closes the gap between two short kernels. The kernel itself must make
+    the call, in every program. Before the call it may write nothing, and read only weights.
+    """
+    if tl.target_info.cuda_capability_geq(9):
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 def has_wide_tiles(device: torch.device) -> bool:

@@ -1,0 +1,50 @@
+"""A launch that skips Triton's dispatch runs the binary that Triton would, with the same arguments."""
+
+from itertools import product
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from temper.kernels.gpu import tiles
+from tests.support.models import GPU
+
+
+def function(x, other, count, rows, scale, WIDTH: tl.constexpr = 8):
+    pass
+
+
+def test_a_form_that_has_run_is_launched_as_triton_launches_it(monkeypatch):
+    kernel, calls, forms = triton.JITFunction(function, do_not_specialize=["rows"]), [], []
+
+    def note(*passed):
+        """Leaves out the three hooks for Triton's profiler."""
+        calls.append([id(one) if torch.is_tensor(one) else one for one in passed[:6] + passed[9:]])
+
+    def build(key, *_):
+        forms.append(key)
+        binary = mock.Mock(CompiledKernel, function=key, packed_metadata=len(forms))
+        binary.run = note
+        return kernel.device_caches[0][0].setdefault(key, binary)
+
+    driver = mock.Mock(get_current_device=lambda: 0, get_current_stream=lambda _: 77)
+    driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+    monkeypatch.setattr("triton.runtime.jit.driver", mock.Mock(active=driver))
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 77, raising=False)
+    monkeypatch.setattr(kernel, "_do_compile", build)
+    monkeypatch.setattr(tiles, "_LOADED", {})
+    x, options = torch.zeros(64, device=GPU), [{}, {"WIDTH": 16}, {"num_warps": 8}]
+    cases = list(product([x, x[1:], x.int()], [None, x], [1, 16, 17, 18, 2**31], [1, 32], options))
+    for number, (*arguments, own) in enumerate(cases):
+        tiles.launch(kernel, (number + 1, 2, 3)[: 1 + number % 3], *arguments, 0.5, **own)
+    first, calls[:] = calls[:], []
+    for number, (*arguments, own) in enumerate(cases):
+        kernel[(number + 1, 2, 3)[: 1 + number % 3]](*arguments, 0.5, enable_fp_fusion=False, launch_pdl=False, **own)
+    assert first == calls and len(forms) == 3 * 2 * 4 * 3
+    monkeypatch.setattr(kernel, "run", None)
+    tiles.launch(kernel, (1,), x, None, 1, 5, 0.25)
+    assert calls[-1] == [1, 1, 1, 77, forms[0], 1, id(x), None, 1, 5, 0.25, 8]
