@@ -30,7 +30,9 @@ def _rounded(values, to):
 
 def _check_inside(pointers, mask):
     used = pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)]
-    if used.size and not any(start <= used.min() and used.max() < end for start, end in _extents):
+    if not used.size or any(start <= used.min() and used.max() < end for start, end in _extents):
+        return
+    if not np.any([(start <= used) & (used < end) for start, end in _extents], 0).all():  # It may read two at once.
         raise IndexError("a kernel reached outside its tensors")
 
 

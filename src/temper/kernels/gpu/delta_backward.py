@@ -5,37 +5,40 @@ gradient backwards, and adds it to the slot from which each span ran. After that
 atomic, so the result repeats to the bit.
 """
 
+from functools import reduce
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor, float32
+from torch import Tensor
 
 from temper.kernels.delta_table import CHUNK, DeltaInputs, DeltaShape, ScanTable
 from temper.kernels.gpu.delta import load_chunk, scan, scanning, state_places, waves
-from temper.kernels.gpu.delta_chunk import (
+from temper.kernels.gpu.delta_chunk import GATING, gating, halves, head_decays, log_decays, make_chunks
+from temper.kernels.gpu.delta_filter import filter_backward, reach
+from temper.kernels.gpu.delta_tiles import (
     ROWS,
-    VARYING,
     WAVE,
     Wave,
     block,
-    convolve,
     find_chunk,
-    find_rows,
     fine_product,
-    halves,
+    grad_rows,
     load_input,
-    log_decays,
-    make_chunks,
+    places,
     product,
-    reading,
-    unit,
+    tile_rows,
 )
-from temper.kernels.gpu.tiles import launch, read_span
+from temper.kernels.gpu.tiles import cover, launch, load_columns, read_span, store_columns
+
+CHUNKS = {"COLUMNS": 32, "num_stages": 3}
 
 
-@triton.jit(do_not_specialize=[*WAVE, "heads"])
+@triton.jit(do_not_specialize=WAVE)
 def _delta_scan_backward(
-    keys: tl.tensor,
+    filtered: tl.tensor,
+    decayed: tl.tensor,
     squares: tl.tensor,
     fades: tl.tensor,
     spans: tl.tensor,
@@ -45,160 +48,77 @@ def _delta_scan_backward(
     first_span: tl.tensor,
     end_span: tl.tensor,
     first_tile: tl.tensor,
-    heads: tl.tensor,
+    key_heads: tl.tensor,
     dy: tl.tensor,
     dstates: tl.tensor,
     chunk_grads: tl.tensor,
+    dheads: tl.tensor,
+    GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     COLUMNS: tl.constexpr,
     STATE: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
-    """Writes the gradient for the state at each chunk's end to `chunk_grads`."""
-    tree, head, t = trees + tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)[:, None]
+    """Writes the gradient for the state at each chunk's end to `chunk_grads`, and that for the values to `dheads`."""
+    tree, head, heads = trees + tl.program_id(0), tl.program_id(1), key_heads * GROUP
     column, places, inside = state_places(KEY_DIM, VALUE_DIM, KEYS, COLUMNS)
+    t, chunks, own = tl.arange(0, ROWS), (filtered, decayed, squares, fades), head * VALUE_DIM + column
     for span in range(tl.minimum(tl.load(tree + 1), end_span) - 1, tl.maximum(tl.load(tree), first_span) - 1, -1):
         first_row, count, length, _ = read_span(spans, span)
         first, write = length - count, tl.load(state_writes + first_row + count - 1).to(tl.int64)
         grad = tl.load(dstates + (write * heads + head) * STATE + places, mask=inside & (write >= 0), other=0.0)
-        for chunk in range(tl.cdiv(length, ROWS) - first // ROWS - 1, -1, -1):
-            at = (first_row // ROWS + 2 * span - first_tile + chunk).to(tl.int64) * heads + head
-            readers, queries, written, dots, fade = load_chunk(keys, squares, fades, at, KEYS)
-            rounded, new = grad.to(tl.bfloat16), chunk * ROWS - first % ROWS + t
-            tl.store(chunk_grads + (at * KEYS + tl.arange(0, KEYS)[:, None]) * VALUES + column, rounded)
-            own = dy + ((first_row + new).to(tl.int64) * heads + head) * VALUE_DIM + column
-            dout = tl.load(own, mask=(new >= 0) & (new < count) & (column < VALUE_DIM), other=0.0)
-            dupdates = tl.dot(written, rounded, tl.dot(tl.trans(dots), dout))
-            grad = grad * fade + tl.dot(tl.trans(queries), dout) - product(tl.trans(readers), dupdates)
+        total = tl.cdiv(length, ROWS) - first // ROWS
+        for done in tl.range(total, num_stages=AHEAD):
+            chunk = total - 1 - done
+            tile, new = first_row // ROWS + 2 * span - first_tile + chunk, t - first % ROWS + chunk * ROWS
+            queries, readers, writers, dots, solver, faded, to_end, fade = load_chunk(
+                chunks, tile, new < count, key_heads, GROUP, KEY_DIM, VALUE_DIM, KEYS, COLUMNS
+            )
+            is_live = (new < count)[:, None] & (column < VALUE_DIM)
+            rows = dy + (first_row + new).to(tl.int64) * heads * VALUE_DIM
+            dout = tl.trans(tl.load(rows[:, None] + own, mask=is_live & (new >= 0)[:, None], other=0.0))
+            rounded, at = grad.to(tl.bfloat16), (tile.to(tl.int64) * heads + head) * VALUES + tl.program_id(2) * COLUMNS
+            dvalues = product(tl.dot(dout, dots, tl.dot(rounded, tl.trans(writers)) * to_end), solver)
+            tl.store(block(chunk_grads + at * KEYS, COLUMNS, KEYS), rounded)
+            to = tile_rows(dheads, tile, heads * (2 * KEY_DIM + VALUE_DIM)) + 2 * heads * KEY_DIM
+            tl.store(to[:, None] + own, tl.trans(dvalues), mask=is_live)
+            grad = tl.dot((dout.to(tl.float32) * faded).to(tl.bfloat16), queries, grad * fade)
+            grad = tl.dot((-dvalues * faded).to(tl.bfloat16), readers, grad)
         slot = dstates + (tl.load(state_reads + span).to(tl.int64) * heads + head) * STATE + places
         tl.store(slot, tl.load(slot, mask=inside & (first >= ROWS)) + grad, mask=inside & (first >= ROWS))
         tl.debug_barrier()
 
 
 @triton.jit
-def _unconvolve(
-    place: tl.tuple,
-    source: tl.tuple,
-    filters: tl.tuple,
-    outputs: tl.tuple,
-    columns: tl.tuple,
-    x: tl.tensor,
-    dsilu: tl.tensor,
-    TAPS: tl.constexpr,
-) -> None:
-    """Back through SiLU and the convolution, to the chunk's rows and the TAPS - 1 before them."""
-    dinputs, dfilters, stride = outputs
-    column, own_column, live = columns
-    grad = dsilu * tl.sigmoid(x) * (1 + x * (1 - tl.sigmoid(x)))
-    row, dx = tl.arange(0, 2 * ROWS)[:, None], tl.zeros((2 * ROWS, x.shape[1]), tl.float32)
-    for tap in range(TAPS):
-        reached = load_input(place, source, TAPS - 1 - tap, column, live).to(tl.float32)
-        tl.store(dfilters + tap * stride + own_column, tl.sum(grad * reached, 0)[None, :], mask=live)
-        shift = (row == tl.arange(0, ROWS)[None, :] + tap).to(tl.float32)
-        dx += product(shift, grad) * tl.load(filters[0] + tap * filters[1] + column, mask=live, other=0.0)
-    exists = (row < ROWS + TAPS - 1) & (place[0][4] + row >= TAPS - 1)
-    tl.store(dinputs + row * stride + own_column, dx, mask=live & exists)
+def _through_head_decays(q: tl.tensor, k: tl.tensor, logs: tl.tensor, square: tl.tensor, grads: tl.tuple) -> Any:
+    """The gradients for queries, keys and logs, from those for what a chunk makes of them with one decay for a head."""
+    dq, dk, dwriters, dfade, dquery_dots, dkey_dots = grads
+    t, j = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :]
+    faded, to_end, between = head_decays(logs)
+    dq, dk, dwriters = dq * faded[:, None], dk * faded[:, None], dwriters * to_end[:, None]
+    by_pair = tl.where(t > j, dquery_dots * tl.load(square) + dkey_dots * tl.load(square + 2 * ROWS * ROWS), 0.0)
+    from_start = tl.sum(dq * q + dk * k, 1) + tl.sum(by_pair, 1) - tl.sum(by_pair, 0)
+    dlogs = tl.sum(tl.where(j >= t, from_start[None, :], tl.sum(dwriters * k, 1)[None, :]), 1)[:, None]
+    by_query, by_key = dquery_dots * between, tl.where(t > j, dkey_dots * between, 0.0)
+    dk += dwriters + product(tl.trans(by_query), q) + product(by_key + tl.trans(by_key), k)
+    return dq + product(by_query, k), dk, dlogs + tl.sum(dfade) * tl.exp(tl.sum(logs))
 
 
-@triton.jit(do_not_specialize=VARYING + WAVE)
-def _delta_chunks_backward(
-    qkv: tl.tensor,
-    decays: tl.tensor,
-    betas: tl.tensor,
-    filters: tl.tensor,
-    a_log: tl.tensor,
-    dt_bias: tl.tensor,
-    cache: tl.tensor,
-    qkv_stride: tl.tensor,
-    decay_stride: tl.tensor,
-    beta_stride: tl.tensor,
-    paged: tl.tensor,
-    key_heads: tl.tensor,
-    spans: tl.tensor,
-    earlier: tl.tensor,
-    first_span: tl.tensor,
-    end_span: tl.tensor,
-    first_tile: tl.tensor,
-    squares: tl.tensor,
-    chunk_states: tl.tensor,
-    chunk_grads: tl.tensor,
-    dy: tl.tensor,
-    row_ids: tl.tensor,
-    dinputs: tl.tensor,
-    dfilters: tl.tensor,
-    dgates: tl.tensor,
-    GROUP: tl.constexpr,
-    TAPS: tl.constexpr,
-    BOUND: tl.constexpr,
-    GATES: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Each tile and head has its own part of the outputs. `dgates` is [decays | beta | A_log] for each row."""
-    number, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    chunk = find_chunk(spans, first_span, end_span, first_tile + tl.program_id(0))
-    if chunk[4] >= chunk[2]:
-        return
-    heads, channels, width = key_heads * GROUP, key_heads * (2 * KEY_DIM + GROUP * VALUE_DIM), 2 * KEY_DIM + VALUE_DIM
-    place, source, taps = (chunk, earlier, cache, 0, 0), (qkv, qkv_stride, 0), (filters, channels)
-    t, j, c = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :], tl.arange(0, KEYS)[None, :]
-    reach, at = tl.arange(0, 2 * ROWS), number * heads + head
-    ids, is_row, _ = find_rows(chunk, earlier, 0, chunk[4] + 1 - TAPS + reach)
-    tl.store(row_ids + number * (ROWS + TAPS - 1) + reach, ids, mask=is_row & (reach < ROWS + TAPS - 1) & (head == 0))
-    dinputs += (number * (ROWS + TAPS - 1) * heads + head) * width
-    outputs = dinputs, dfilters + (number * TAPS * heads + head) * width, heads * width
-
-    query_column, gate = head // GROUP * KEY_DIM + c, head * GATES + c % GATES
-    key_column = key_heads * KEY_DIM + query_column
-    raw_q = convolve(place, source, taps, query_column, c < KEY_DIM, TAPS)
-    raw_k = convolve(place, source, taps, key_column, c < KEY_DIM, TAPS)
-    unit_q, inverse_q = unit(raw_q)
-    k, inverse_k = unit(raw_k)
-    q, rate = unit_q * KEY_DIM**-0.5, tl.exp(tl.load(a_log + head))
-    x = load_input(place, (decays, decay_stride, 0), 0, gate, c < KEY_DIM).to(tl.float32) + tl.load(dt_bias + gate)
-    logs = log_decays(x, rate, BOUND)
-    beta = tl.sigmoid(load_input(place, (betas, beta_stride, 0), 0, head, head >= 0).to(tl.float32))
+@triton.jit
+def _through_channel_decays(q: tl.tensor, k: tl.tensor, logs: tl.tensor, grads: tl.tuple) -> Any:
+    """The same, with a decay for each channel."""
+    dq, dk, dwriters, dfade, dquery_dots, dkey_dots = grads
+    t, j = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :]
     so_far, later = (j <= t).to(tl.float32), (j > t).to(tl.float32)
-    faded, to_end = tl.exp(fine_product(so_far, logs)), tl.exp(fine_product(later, logs))
-    own = block(squares + at * 3 * ROWS * ROWS, ROWS, ROWS, ROWS)
-    query_dots, key_dots, inverse = tl.load(own), tl.load(own + ROWS * ROWS), tl.load(own + 2 * ROWS * ROWS)
-
-    dq, dk, dwritten = tl.zeros_like(k), tl.zeros_like(k), tl.zeros_like(k)
-    dquery_dots, dkey_dots = tl.zeros_like(so_far), tl.zeros_like(so_far)
-    dbeta, dfade, new = tl.zeros_like(beta), tl.zeros((KEYS,), tl.float32), chunk[4] + t - chunk[1]
-    for first in range(0, VALUES, COLUMNS):
-        d = first + tl.arange(0, COLUMNS)[None, :]
-        column, places = (
-            2 * key_heads * KEY_DIM + head * VALUE_DIM + d,
-            block(at * KEYS * VALUES + first, KEYS, COLUMNS, VALUES),
-        )
-        state, dstate = tl.load(chunk_states + places), tl.load(chunk_grads + places)
-        is_new = (new >= 0) & (chunk[4] + t < chunk[2]) & (d < VALUE_DIM)
-        dout = tl.load(dy + ((chunk[0] + new).to(tl.int64) * heads + head) * VALUE_DIM + d, mask=is_new, other=0.0)
-        raw_v = convolve(place, source, taps, column, d < VALUE_DIM, TAPS)
-        unread = raw_v * tl.sigmoid(raw_v) - product(k * faded, state)
-        updates = product(inverse, beta * unread)
-        dupdates = product(tl.trans(inverse), product(k * to_end, dstate) + product(tl.trans(query_dots), dout))
-        dv = beta * dupdates
-        dbeta += tl.sum(dupdates * (unread - product(key_dots, updates)), 1)[:, None]
-        dquery_dots += product(dout, tl.trans(updates))
-        dkey_dots -= product(dv, tl.trans(updates))
-        dq += product(dout, tl.trans(state))
-        dk -= product(dv, tl.trans(state))
-        dwritten += product(updates, tl.trans(dstate))
-        dfade += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
-        _unconvolve(place, source, taps, outputs, (column, 2 * KEY_DIM + d, d < VALUE_DIM), raw_v, dv, TAPS)
-
-    dq, dk, dwritten = dq * faded, dk * faded, dwritten * to_end
-    dlogs = product(tl.trans(so_far), dq * q + dk * k) + product(tl.trans(later), dwritten * k)
-    dlogs += (dfade * tl.exp(tl.sum(logs, 0)))[None, :]
-    diagonal = tl.sum(tl.where(t == j, dquery_dots, 0.0), 1)[:, None]
-    dq, dk = dq + diagonal * k, dk + diagonal * q + dwritten
+    faded = tl.exp(fine_product(so_far, logs))
+    dq, dk, dwriters = dq * faded, dk * faded, dwriters * tl.exp(fine_product(later, logs))
+    dlogs = product(tl.trans(so_far), dq * q + dk * k) + product(tl.trans(later), dwriters * k)
+    dlogs += (tl.sum(dfade, 0) * tl.exp(tl.sum(logs, 0)))[None, :]
+    diagonal = tl.where(t == j, dquery_dots, 0.0)
+    dq, dk = dq + product(diagonal, k), dk + product(diagonal, q) + dwriters
     for level in range(4):
         pairs, between = halves(1 << level)
         factor = tl.exp(fine_product(between, logs))
@@ -206,63 +126,148 @@ def _delta_chunks_backward(
         more_q = product(by_query, k * factor) * factor
         more_k = (product(by_key + tl.trans(by_key), k * factor) + product(tl.trans(by_query), q * factor)) * factor
         dq, dk, dlogs = dq + more_q, dk + more_k, dlogs + product(tl.trans(between), more_q * q + more_k * k)
+    return dq, dk, dlogs
 
-    dq = (dq - unit_q * tl.sum(dq * unit_q, 1)[:, None]) * inverse_q * KEY_DIM**-0.5
-    _unconvolve(place, source, taps, outputs, (query_column, c, c < KEY_DIM), raw_q, dq, TAPS)
-    dk = (dk - k * tl.sum(dk * k, 1)[:, None]) * inverse_k
-    _unconvolve(place, source, taps, outputs, (key_column, KEY_DIM + c, c < KEY_DIM), raw_k, dk, TAPS)
+
+@triton.jit(do_not_specialize=[*GATING, *WAVE, "rows"])
+def _delta_chunks_backward(
+    decays: tl.tensor,
+    betas: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    decay_stride: tl.tensor,
+    beta_stride: tl.tensor,
+    spans: tl.tensor,
+    earlier: tl.tensor,
+    first_span: tl.tensor,
+    end_span: tl.tensor,
+    first_tile: tl.tensor,
+    key_heads: tl.tensor,
+    filtered: tl.tensor,
+    squares: tl.tensor,
+    updates: tl.tensor,
+    chunk_states: tl.tensor,
+    chunk_grads: tl.tensor,
+    dy: tl.tensor,
+    dheads: tl.tensor,
+    dweights: tl.tensor,
+    grads: tl.tensor,
+    grad_stride: tl.tensor,
+    rows: tl.tensor,
+    REACH: tl.constexpr,
+    BOUND: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The gradients for queries and keys go to `dheads`, for decays and betas to `grads`, and for [dt_bias | A_log] to
+    this tile's and head's own part of `dweights`."""
+    tile, head = tl.program_id(0), tl.program_id(1)
+    chunk = find_chunk(spans, first_span, end_span, first_tile + tile)
+    first_row, first, length, _, start, _ = chunk
+    if start >= length:
+        return
+    heads, channels = key_heads * GROUP, key_heads * (2 * KEY_DIM + GROUP * VALUE_DIM)
+    position, at = start + tl.arange(0, ROWS), tile.to(tl.int64) * heads + head
+    live, own_dheads = position < length, tile_rows(dheads, tile, heads * (2 * KEY_DIM + VALUE_DIM))
+
+    dq, dfade = tl.zeros((KEYS, ROWS), tl.float32), tl.zeros((COLUMNS, KEYS), tl.float32)
+    dk, dwriters = dq, dq
+    dquery_dots, dkey_dots = tl.zeros((ROWS, ROWS), tl.float32), tl.zeros((ROWS, ROWS), tl.float32)
+    for part in range(0, VALUES, COLUMNS):
+        d = part + tl.arange(0, COLUMNS)[None, :]
+        column, is_live = head * VALUE_DIM + d, live[:, None] & (d < VALUE_DIM)
+        state = tl.load(block(chunk_states + (at * VALUES + part) * KEYS, COLUMNS, KEYS))
+        dstate = tl.load(block(chunk_grads + (at * VALUES + part) * KEYS, COLUMNS, KEYS))
+        own_dy = dy + (first_row + position - first).to(tl.int64)[:, None] * heads * VALUE_DIM
+        dout = tl.load(own_dy + column, mask=is_live & (position >= first)[:, None], other=0.0)
+        dv = tl.load(own_dheads[:, None] + 2 * heads * KEY_DIM + column, mask=is_live, other=0.0)
+        written = tl.load(tile_rows(updates, tile, heads * VALUE_DIM)[:, None] + column, mask=is_live, other=0.0)
+        dq, dk = tl.dot(tl.trans(state), tl.trans(dout), dq), tl.dot(tl.trans(state), tl.trans(dv), dk)
+        dwriters = tl.dot(tl.trans(dstate), tl.trans(written), dwriters)
+        dquery_dots, dkey_dots = tl.dot(dout, tl.trans(written), dquery_dots), tl.dot(dv, tl.trans(written), dkey_dots)
+        dfade = tl.fma(state.to(tl.float32), dstate.to(tl.float32), dfade)
+
+    own = tile_rows(filtered, tile, channels) + head // GROUP * KEY_DIM
+    q = load_columns(own, live, 0, KEY_DIM, KEYS).to(tl.float32)
+    k = load_columns(own + key_heads * KEY_DIM, live, 0, KEY_DIM, KEYS).to(tl.float32)
+    gates: tl.constexpr = KEY_DIM if PER_CHANNEL else 1
+    c, place = tl.arange(0, KEYS if PER_CHANNEL else 1)[None, :], (chunk, earlier, filtered, 0)
+    x = load_input(place, (decays, decay_stride, 0, 0), 0, head * gates + c, c < gates).to(tl.float32)
+    x += tl.load(dt_bias + head * gates + c, mask=c < gates, other=0.0)
+    rate = tl.exp(tl.load(a_log + head))
+    logs = log_decays(x, rate, BOUND)
+    made = tl.trans(dq), -tl.trans(dk), tl.trans(dwriters), dfade, dquery_dots, -dkey_dots
+    if PER_CHANNEL:
+        dq, dk, dlogs = _through_channel_decays(q, k, logs, made)
+    else:
+        dq, dk, dlogs = _through_head_decays(q, k, logs, block(squares + at * 3 * ROWS * ROWS, ROWS, ROWS), made)
+    store_columns(own_dheads + head * KEY_DIM, live, dq, 0, KEY_DIM, False)
+    store_columns(own_dheads + (heads + head) * KEY_DIM, live, dk, 0, KEY_DIM, False)
+
+    # A row's update and the gradient for its value are each beta times the factor of beta's own gradient.
+    logit = load_input(place, (betas, beta_stride, 0, 0), 0, head, head >= 0).to(tl.float32)
+    diagonal = tl.sum(tl.where(position[:, None] == position[None, :], dkey_dots, 0.0), 1)[:, None]
     dx = dlogs * rate * (logs * tl.sigmoid(-rate * x) if BOUND < 0 else -tl.sigmoid(x))
-    dgates += ((number * ROWS + t) * heads + head) * (GATES + 2)
-    tl.store(dgates + c, dx if GATES > 1 else tl.sum(dx, 1)[:, None], mask=c < GATES)
-    tl.store(dgates + GATES, dbeta * beta * (1 - beta))
-    tl.store(dgates + GATES + 1, tl.sum(dx * x if BOUND < 0 else dlogs * logs, 1)[:, None])
+    to = grads + grad_rows(chunk, position, rows, REACH)[:, None] * grad_stride + channels
+    tl.store(to + head * gates + c, dx, mask=live[:, None] & (c < gates))
+    tl.store(to + heads * gates + head, diagonal * tl.exp(tl.minimum(-logit, 80.0)), mask=live[:, None])
+    tl.store(dweights + at * (gates + 1) + c, tl.sum(dx, 0)[None, :], mask=c < gates)
+    tl.store(dweights + at * (gates + 1) + gates, tl.sum(dx * x if BOUND < 0 else dlogs * logs))
 
 
-def _by_channel(by_head: Tensor, shape: DeltaShape) -> Tensor:
-    """[rows, value heads, query | key | value] -> [rows, channels]. A key head gets the sum over its value heads."""
-    *shared, values = torch.split(by_head, [shape.key_dim, shape.key_dim, shape.value_dim], 2)
-    sums = (torch.unflatten(part, 1, (shape.key_heads, -1)).sum(2) for part in shared)
-    return torch.cat([part.flatten(1) for part in (*sums, values)], 1)
-
-
-def _add_wave(
-    grads: DeltaInputs,
-    dstates: Tensor,
+def _through_rule(
     dy: Tensor,
     inputs: DeltaInputs,
     shape: DeltaShape,
     table: ScanTable,
-    states: Tensor,
     wave: Wave,
-) -> None:
+    states: Tensor,
+    dstates: Tensor,
+    grads: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradients for each value head's [queries | keys | values], and for its [dt_bias | A_log]."""
     assert table.trees is not None
     chunks, heads = make_chunks(inputs, shape, table, None, wave), shape.value_heads
     grid, options = scanning(shape, len(table.trees) - 1)
-    chunk_states, chunk_grads = (dy.new_empty(wave.tiles, heads, options["KEYS"], options["VALUES"]) for _ in range(2))
-    scan(chunks, shape, table._replace(trees=None), wave, states, None, chunk_states)
-    tables = table.spans, table.state_reads, table.state_writes, table.trees, *wave[:3], heads
-    launch(_delta_scan_backward, grid, chunks.keys, *chunks[2:], *tables, dy, dstates, chunk_grads, **options)
+    chunk_states, chunk_grads = (dy.new_empty(wave.tiles, heads, options["VALUES"], options["KEYS"]) for _ in range(2))
+    updates = dy.new_empty(wave.tiles * CHUNK, dy.shape[1])
+    scan(chunks, shape, table._replace(trees=None), wave, states, updates, chunk_states)
+    dheads = dy.new_empty(len(updates), heads * (2 * shape.key_dim + shape.value_dim))
+    tables = table.spans, table.state_reads, table.state_writes, table.trees, *wave[:3], shape.key_heads
+    launch(_delta_scan_backward, grid, *chunks, *tables, dy, dstates, chunk_grads, dheads, **options)
 
-    arguments, others = reading(inputs, shape, table, None)
-    reach, width = CHUNK + shape.taps - 1, 2 * shape.key_dim + shape.value_dim
-    ids = torch.arange(wave.tiles * reach, device=dy.device) % len(dy)  # Where there is no row, zeros are added to any.
-    dinputs, dfilters = dy.new_zeros(len(ids), heads, width), states.new_zeros(wave.tiles, shape.taps, heads, width)
-    dgates = dy.new_zeros(wave.tiles * CHUNK, heads, shape.decays // heads + 2, dtype=float32)
-    arguments += [*wave[:3], chunks.squares, chunk_states, chunk_grads, dy, ids, dinputs, dfilters, dgates]
-    launch(_delta_chunks_backward, (wave.tiles, heads), *arguments, **others, COLUMNS=options["COLUMNS"])
-    own_ids, ddecays = ids.view(-1, reach)[:, -CHUNK:].flatten(), dgates[:, :, :-2].flatten(1)
-    grads.qkv.index_put_((ids,), _by_channel(dinputs, shape), accumulate=True)  # Unlike index_add_, it keeps an order.
-    grads.decays.index_put_((own_ids,), ddecays.bfloat16(), accumulate=True)
-    grads.betas.index_put_((own_ids,), dgates[:, :, -2].bfloat16(), accumulate=True)
-    grads.filter.add_(_by_channel(dfilters.sum(0), shape))
-    grads.a_log.add_(dgates[:, :, -1].sum(0))
-    grads.dt_bias.add_(ddecays.sum(0))
+    arguments, options = gating(inputs, shape)
+    options |= CHUNKS | {"COLUMNS": min(CHUNKS["COLUMNS"], options["VALUES"])}
+    options["num_warps"] = 8 if shape.per_channel else 4
+    dweights = states.new_zeros(wave.tiles, heads, shape.decays // heads + 1)
+    arguments += [*places(shape, table, wave), chunks.filtered, chunks.squares, updates, chunk_states, chunk_grads]
+    arguments += [dy, dheads, dweights, grads, grads.stride(0), len(dy), reach(shape)]
+    launch(_delta_chunks_backward, (wave.tiles, heads), *arguments, **options)
+    return dheads, dweights.sum(0)
 
 
 def delta_rule_backward(
     dy: Tensor, inputs: DeltaInputs, shape: DeltaShape, table: ScanTable, states: Tensor
 ) -> DeltaInputs:
-    grads, dstates = DeltaInputs(*(tensor.new_zeros(tensor.shape) for tensor in inputs)), torch.zeros_like(states)
-    for wave in reversed(waves(table, len(dy))) if dy.numel() else ():
-        _add_wave(grads, dstates, dy, inputs, shape, table, states, wave)
-    return grads
+    """Each row's gradient is written by the span in which it is new. What later spans add to it goes to spare rows."""
+    if not dy.numel():
+        return DeltaInputs(*map(torch.zeros_like, inputs))
+    rows, spare, widths = len(dy), len(table.spans) * reach(shape), [part.shape[1] for part in inputs[:3]]
+    grads, dstates = dy.new_empty(rows + spare, cover(sum(widths), 16) * 16), torch.zeros_like(states)
+    grads[rows:].zero_()
+    owners = torch.arange(spare, device=dy.device) % rows  # The zeros of an unused row may be added to any.
+    dfilter, dweights = [], []
+    for wave in reversed(waves(table, rows)):
+        dheads, own = _through_rule(dy, inputs, shape, table, wave, states, dstates, grads)
+        dfilter.append(filter_backward(dheads, inputs, shape, table, wave, grads, owners))
+        dweights.append(own)
+        del dheads  # Before the next wave makes its own.
+    grads[:rows].index_put_((owners,), grads[rows:], accumulate=True)  # Unlike index_add_, it keeps an order.
+    ddt_bias, da_log = reduce(torch.add, dweights).tensor_split([-1], 1)
+    dqkv, ddecays, dbetas = torch.split(grads[:rows, : sum(widths)], widths, 1)
+    return DeltaInputs(dqkv, ddecays, dbetas, reduce(torch.add, dfilter), da_log.flatten(), ddt_bias.flatten())

@@ -104,8 +104,8 @@ class LayerMemory:
             kept, working = kept - 2 * own * (sequence > 1), working - 4 * values
         working = max(working, self._gathered_inputs(mixer.o_proj))
         # On a GPU, each chunk of a wave has its state and that state's gradient in bf16, and a few rows for a token.
-        wave = 4 * shape.state_size / CHUNK + 9 * shape.value_heads * (2 * shape.key_dim + shape.value_dim)
-        wave += 10 * shape.decays
+        wave = 4 * shape.state_size / CHUNK + 2 * sum(shape.channels) + 7 * shape.decays
+        wave += shape.value_heads * (4 * shape.key_dim + 4 * shape.value_dim + 6 * CHUNK)
         return Half(kept, working, round(wave * share * sequence) * self.gpu, _WAVE_ROWS // sequence)
 
     def _dense(self, mlp: MLP) -> Half:
