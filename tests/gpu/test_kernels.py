@@ -353,6 +353,17 @@ def test_top_k_is_a_stable_sort_however_a_sequence_is_chunked(sized, monkeypatch
     assert found == expected
 
 
+@pytest.mark.parametrize("levels", [2, 250])
+def test_top_k_of_a_long_row_with_more_finalists_than_a_block_or_few(sized, levels):
+    length, top_k = sized((150, 5), (40_000, 2048))
+    keys = (torch.randint(levels, (length, 1)) * torch.eye(16)[0]).bfloat16()
+    cache = functional.pad(keys, (0, 0, 0, -length % 16)).view(-1, 256)
+    metadata = AttentionMetadata.of([Span(1, length, range(len(cache)))], GPU)
+    parts = there(torch.ones(1, 16).bfloat16(), keys[-1:], torch.ones(1, 1))
+    [found] = kernels.select_top_k(*parts, metadata, cache.to(GPU), top_k).tolist()
+    assert found == best_positions(keys[:, 0].double(), top_k)
+
+
 @pytest.mark.parametrize(
     ("small", "large", "selects", "later_rows"), [(GQA, QWEN, False, 0), (MLA._replace(queries=4), GLM, True, 5)]
 )
@@ -468,6 +479,19 @@ def test_grouped_linear_and_mix_and_their_gradients_and_a_token_alone(sized, sma
         (weights.grad, weights64.grad),
     )
     assert kernels.grouped_linear(x[-1:], experts.stack, groups[-1:]).equal(outputs[-2:])
+
+
+def test_every_tile_of_the_grouped_product_gives_the_same_bits(sized, monkeypatch):
+    from temper.kernels.gpu import grouped
+
+    rows, n, k = sized((70, 70, 40), (900, 520, 1008))
+    x, w, low, up = there(rand(rows, k), rand(5, n, k), rand(2 * rows, 24), rand(5, n, 24))
+    grouping = kernels.on(x).group_rows(torch.tensor([1, 1, 1, 3]).int()[torch.randint(4, (rows, 2))].to(GPU), x, 5)
+    found = []
+    for tiling in grouped.usable_tiles(GPU):
+        monkeypatch.setattr(grouped, "_tiling", lambda *_, tiling=tiling: tiling)
+        found.append(grouped.grouped_linear(x, grouping, w, n, k, low, up))
+    assert all(one.equal(found[0]) for one in found)
 
 
 def test_rows_are_grouped_by_a_stable_sort(sized):

@@ -27,7 +27,7 @@ from temper.kernels.devices import (
     wanted_device,
 )
 from temper.kernels.entropy import dense_entropies
-from temper.kernels.experts import group_rows, grouped_linear, mix, route
+from temper.kernels.experts import check_routes, group_rows, grouped_linear, mix, route
 from temper.kernels.grouped import Experts, LatentUp, MatrixStack
 from temper.kernels.head import (
     LogitLoss,

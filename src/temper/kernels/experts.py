@@ -12,6 +12,8 @@ from temper.kernels.layers import add_rows, differentiate, record, wanted_grads
 from temper.kernels.metadata import Grouping, Routing
 from temper.kernels.weights import Adapter, RouterBias, Vector
 
+_FOREIGN_ROUTES = "the routes to replay are not this model's"
+
 
 def route(
     logits: Tensor,
@@ -24,9 +26,12 @@ def route(
 
     With a bias, scores are sigmoids and the bias counts in the choice alone; without, they are a softmax.
     A row of `forced` that is not negative replaces the choice. `expert_scales` multiply the finished weights.
+    On a GPU, the caller must `check_routes`, since that waits for the device.
     """
-    if forced is not None and not _are_routes(forced, len(logits), routing.active, logits.shape[1]):
-        raise ValueError("the routes to replay are not this model's")
+    if forced is not None and forced.shape != (len(logits), routing.active):
+        raise ValueError(_FOREIGN_ROUTES)
+    if forced is not None and forced.is_cpu:
+        check_routes(forced, routing.active, logits.shape[1])
     if not is_grad_enabled():
         return on(logits).route(logits, _packed(bias), routing, forced, _packed(expert_scales))
     routes, weights = record(_Route, logits, _master(expert_scales), _packed(expert_scales), bias, routing, forced)
@@ -41,8 +46,11 @@ def _master(vector: Vector | None) -> Tensor | None:
     return None if vector is None else vector.master
 
 
-def _are_routes(forced: Tensor, rows: int, active: int, experts: int) -> bool:
-    return forced.shape == (rows, active) and bool(((forced < experts) & ((forced < 0) == (forced[:, :1] < 0))).all())
+def check_routes(routes: Tensor, active: int, experts: int) -> None:
+    """`routes` has the choices of any number of layers in a row. Each names experts that exist, or is all negative."""
+    choices = routes.reshape(-1, active)
+    if not ((choices < experts) & ((choices < 0) == (choices[:, :1] < 0))).all():
+        raise ValueError(_FOREIGN_ROUTES)
 
 
 def group_rows(x: Tensor, stack: MatrixStack, ids: Tensor | None) -> Grouping:

@@ -103,6 +103,8 @@ class Backbone(Model):
             inputs = [each._replace(embedding=own) for each, own in zip(inputs, embeddings, strict=False)]
         if routes is not None:
             by_layer = torch.split(routes, [layer.active_experts for layer in self.layers], 1)
+            if moe := self.config.experts:
+                kernels.check_routes(routes, moe.routing.active, moe.n_routed_experts)
             inputs = [each._replace(routes=ids.contiguous()) for each, ids in zip(inputs, by_layer, strict=True)]
         return [*inputs[:-1], inputs[-1]._replace(output_rows=outputs)]  # No later layer reads the other rows.
 

@@ -7,12 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor, bfloat16, float32, int32
 
-from temper.kernels.gpu.tiles import NEVER, checked, launch, padded, row_tiles, tile
+from temper.kernels.gpu.tiles import NEVER, checked, cover, launch, padded, row_tiles, tile
 from temper.kernels.metadata import Grouping, Routing
 
 _WORST = tl.constexpr(-3e38)
 """Stands for a merit that is not a number, so that there is always an expert to take."""
-_SCAN = tl.constexpr(2048)
 
 
 @triton.jit
@@ -39,7 +38,7 @@ def _in_best_groups(
     return sums == NEVER
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "replays"])
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
@@ -48,6 +47,7 @@ def _route(
     routes: tl.tensor,
     weights: tl.tensor,
     rows: tl.tensor,
+    replays: tl.tensor,
     ACTIVE: tl.constexpr,
     GROUPS: tl.constexpr,
     ACTIVE_GROUPS: tl.constexpr,
@@ -60,6 +60,9 @@ def _route(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
+    slot = tl.arange(0, SLOTS)[None, :]
+    has_slot = (row < rows) & (slot < ACTIVE)
+    chosen = tl.load(forced + row * ACTIVE + slot, mask=has_slot & (replays != 0), other=-1)
     merit = tl.where(
         column < WIDTH, tl.load(logits + row * WIDTH + column, mask=inside, other=0.0) * logit_scale, NEVER
     )
@@ -72,36 +75,32 @@ def _route(
     merit = tl.where(column < WIDTH, tl.where(merit > _WORST, merit, _WORST), NEVER)
     if ACTIVE_GROUPS < GROUPS:
         merit = tl.where(_in_best_groups(merit, column, WIDTH // GROUPS, GROUPS, ACTIVE_GROUPS), merit, NEVER)
-    slot = tl.arange(0, SLOTS)[None, :]
-    picked, total = tl.zeros((ROWS, SLOTS), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     for number in range(ACTIVE):
-        given = tl.load(forced + row * ACTIVE + number, mask=row < rows, other=-1)
-        expert = tl.where(given >= 0, given, _best(merit, column)[1])
-        score = tl.sum(tl.where(column == expert, scores, 0.0), 1)[:, None]
-        tl.store(routes + row * ACTIVE + number, expert, mask=row < rows)
-        total += score
-        if expert_scales is not None:
-            score *= tl.load(expert_scales + expert, mask=row < rows, other=0.0)
-        merit, picked = tl.where(column == expert, NEVER, merit), tl.where(slot == number, score, picked)
+        best = _best(merit, column)[1]
+        merit, chosen = tl.where(column == best, NEVER, merit), tl.where((slot == number) & (chosen < 0), best, chosen)
+    picked = tl.where(has_slot, tl.gather(scores, tl.maximum(chosen, 0), 1), 0.0)
     if NORMALIZE:
-        divisor = total + 1e-20
-    tl.store(weights + row * ACTIVE + slot, picked / divisor * scale, mask=(row < rows) & (slot < ACTIVE))
+        divisor = tl.sum(picked, 1)[:, None] + 1e-20
+    if expert_scales is not None:
+        picked *= tl.load(expert_scales + chosen, mask=has_slot, other=0.0)
+    tl.store(routes + row * ACTIVE + slot, chosen, mask=has_slot)
+    tl.store(weights + row * ACTIVE + slot, picked / divisor * scale, mask=has_slot)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _group_rows(order: tl.tensor, firsts: tl.tensor, ids: tl.tensor, rows: tl.tensor) -> None:
+def _group_rows(order: tl.tensor, firsts: tl.tensor, ids: tl.tensor, rows: tl.tensor, SCAN: tl.constexpr) -> None:
     """A counting sort. Each group's program counts the rows of lower groups, and then collects its own."""
-    group, groups, place = tl.program_id(0), tl.num_programs(0), tl.arange(0, _SCAN)
+    group, groups, place = tl.program_id(0), tl.num_programs(0), tl.arange(0, SCAN)
     if ids is None:
         each = rows // groups
-        for start in range(0, each, _SCAN):
+        for start in range(0, each, SCAN):
             tl.store(order + group * each + start + place, (start + place) * groups + group, mask=start + place < each)
         end = (group + 1) * each
     else:
         end = rows * 0
-        for start in range(0, rows, _SCAN):
+        for start in range(0, rows, SCAN):
             end += tl.sum((tl.load(ids + start + place, mask=start + place < rows, other=groups) < group).to(tl.int32))
-        for start in range(0, rows, _SCAN):
+        for start in range(0, rows, SCAN):
             is_own = (tl.load(ids + start + place, mask=start + place < rows, other=groups) == group).to(tl.int32)
             tl.store(order + end + tl.cumsum(is_own, 0) - 1, start + place, mask=is_own > 0)
             end += tl.sum(is_own)
@@ -123,7 +122,7 @@ def _mix(
 ) -> None:
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for slot in range(ACTIVE):
+    for slot in tl.static_range(ACTIVE):
         output = tl.load(outputs + (row * ACTIVE + slot) * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
         total += tl.load(weights + row * ACTIVE + slot, mask=row < rows, other=0.0) * output
     if residual is not None:
@@ -156,19 +155,22 @@ def _mix_backward(
 def route(
     logits: Tensor, bias: Tensor | None, routing: Routing, forced: Tensor | None, expert_scales: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty(len(logits), routing.active)
-    routes, (grid, options) = torch.empty_like(weights, dtype=int32), row_tiles(*logits.shape, whole_rows=True)
-    forced = torch.full_like(routes, -1) if forced is None else checked(forced, int32)  # One binary for both.
-    tensors = checked(logits, float32), bias, forced, expert_scales, routes, weights
-    scales = float(routing.scale), float(routing.logit_scale)
-    launch(_route, grid, *tensors, len(logits), *routing[:4], *scales, padded(routing.active), **options)
+    (rows, count), weights = logits.shape, logits.new_empty(len(logits), routing.active)
+    routes = torch.empty_like(weights, dtype=int32)
+    given = routes if forced is None else checked(forced, int32)  # One binary for both.
+    tensors = checked(logits, float32), bias, given, expert_scales, routes, weights
+    sizes = rows, int(forced is not None), *routing[:4], float(routing.scale), float(routing.logit_scale)
+    # The choice is a chain of reductions, which are quick within a warp.
+    shape = padded(routing.active), count, (height := max(1, 128 // padded(count))), padded(count)
+    launch(_route, (cover(rows, height),), *tensors, *sizes, *shape, num_warps=1)
     return routes, weights
 
 
 def group_rows(ids: Tensor | None, x: Tensor, matrices: int) -> Grouping:
     rows = len(x) if ids is None else ids.numel()
     order, firsts = x.new_empty(rows, dtype=int32), x.new_empty(matrices + 1, dtype=int32)
-    launch(_group_rows, (matrices,), order, firsts, None if ids is None else checked(ids, int32), rows)
+    scan = {"SCAN": 256, "num_warps": 1} if rows <= 256 else {"SCAN": 4096, "num_warps": 16}
+    launch(_group_rows, (matrices,), order, firsts, None if ids is None else checked(ids, int32), rows, **scan)
     return Grouping(ids, order, firsts)
 
 

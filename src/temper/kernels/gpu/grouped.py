@@ -1,4 +1,7 @@
-"""Products of rows with the matrix of their group. An output has one accumulator, and sums over K in order."""
+"""Products of rows with the matrix of their group.
+
+As in `products`, an output has one accumulator, which takes 16 products at a time from first to last in every tile.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,59 +12,56 @@ import triton.language as tl
 from torch import Tensor, bfloat16
 
 from temper.kernels.gpu import quantized
-from temper.kernels.gpu.tiles import checked, cover, has_wide_tiles, launch, owner, padded, ragged_tiles
+from temper.kernels.gpu.tiles import checked, cover, has_wide_tiles, launch, padded, ragged_tiles
 from temper.kernels.metadata import Grouping
 
-_DEPTH = tl.constexpr(64)
-TILES = (
-    {"ROWS": 128, "COLUMNS": 256, "num_warps": 8, "num_stages": 3},
-    {"ROWS": 128, "COLUMNS": 128, "num_warps": 8, "num_stages": 3},
-    {"ROWS": 64, "COLUMNS": 128, "num_warps": 4, "num_stages": 4},
-    {"ROWS": 64, "COLUMNS": 32, "num_warps": 4, "num_stages": 6},
+_TILES = (
+    {"ROWS": 128, "COLUMNS": 256, "DEPTH": 64, "num_warps": 8, "num_stages": 4},
+    {"ROWS": 128, "COLUMNS": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3},
+    {"ROWS": 64, "COLUMNS": 128, "DEPTH": 64, "num_warps": 4, "num_stages": 4},
+    {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64, "num_warps": 4, "num_stages": 6},
 )
-"""All have at least 64 rows, below which Hopper would change to another instruction."""
-_ENOUGH_TILES = 96
+GRAD = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 32, "num_warps": 8, "num_stages": 4}
+_RANKS = tl.constexpr(16)
 
 
 def usable_tiles(device: torch.device) -> Sequence[dict[str, int]]:
-    return TILES if has_wide_tiles(device) else TILES[1:]
+    return _TILES if has_wide_tiles(device) else _TILES[1:]
 
 
-def _tiling(out: Tensor, matrices: int = 1) -> dict[str, int]:
-    """The largest tile that is more than half full, and of which there are enough to keep the GPU busy."""
-    rows, width = out.shape
-    for tiling in usable_tiles(out.device):
-        height, columns = tiling["ROWS"], tiling["COLUMNS"]
-        is_full = 2 * width > columns and (height == 64 or 2 * rows > height * matrices)
-        if is_full and max(cover(rows, height), min(rows, matrices)) * cover(width, columns) >= _ENOUGH_TILES:
-            return tiling
-    return TILES[-1]
+def _tiling(device: torch.device, rows: int, width: int, matrices: int) -> dict[str, int]:
+    """The largest tile that a matrix's mean share of the rows fills more than half, or else the smallest."""
+    *larger, smallest = usable_tiles(device)
+    fits = (one for one in larger if 2 * rows > one["ROWS"] * matrices and 2 * width > one["COLUMNS"])
+    return next(fits, smallest)
 
 
 @triton.jit
-def _product(
-    left: tl.tensor,
-    has_row: tl.tensor,
-    right: tl.tensor,
-    has_column: tl.tensor,
-    depth: tl.tensor,
-    left_step: tl.tensor,
-    right_step: tl.tensor,
-) -> Any:
-    """`left` [rows] and `right` [columns] point to where the vectors to multiply begin."""
-    sums = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
-    k = tl.arange(0, _DEPTH)
-    a, b = left[:, None] + k[None, :] * left_step, right[None, :] + k[:, None] * right_step
-    for start in range(0, depth, _DEPTH):
-        x = tl.load(a, mask=has_row[:, None] & (k[None, :] < depth - start), other=0.0)
-        w = tl.load(b, mask=has_column[None, :] & (k[:, None] < depth - start), other=0.0)
-        sums = tl.dot(x, w, sums)
-        a += _DEPTH * left_step
-        b += _DEPTH * right_step
+def _find_rows(firsts: tl.tensor, count: tl.tensor, number: tl.tensor, ROWS: tl.constexpr, GROUPS: tl.constexpr) -> Any:
+    """Whose tile `number` is, and where in the order it begins and the group ends. An empty group has no tile."""
+    each = tl.minimum(tl.arange(0, GROUPS), count)
+    tiles = tl.cdiv(tl.load(firsts + tl.minimum(each + 1, count)) - tl.load(firsts + each), ROWS)
+    is_before = tl.cumsum(tiles, 0) <= number
+    group = tl.minimum(tl.sum(is_before.to(tl.int32)), count - 1)
+    begin = tl.load(firsts + group) + (number - tl.sum(tl.where(each < group, tiles, 0))) * ROWS
+    return group, begin, tl.load(firsts + group + 1)
+
+
+@triton.jit
+def _add_product(sums: tl.tensor, left: tl.tuple, right: tl.tuple, depth: tl.tensor, DEPTH: tl.constexpr) -> Any:
+    """Each side is where its vectors begin, which of them exist, and the step along one."""
+    k = tl.arange(0, DEPTH)[None, :]
+    a, b = left[0][:, None] + k * left[2], right[0][:, None] + k * right[2]
+    for start in range(0, depth, DEPTH):
+        rows = tl.load(a, mask=left[1][:, None] & (k < depth - start), other=0.0)
+        columns = tl.load(b, mask=right[1][:, None] & (k < depth - start), other=0.0)
+        sums = tl.dot(rows, tl.trans(columns), sums)
+        a += DEPTH * left[2]
+        b += DEPTH * right[2]
     return sums
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "repeat"])
 def _grouped_linear(
     x: tl.tensor,
     weights: tl.tensor,
@@ -81,24 +81,32 @@ def _grouped_linear(
     ups: tl.tensor,
     rank: tl.tensor,
     biases: tl.tensor,
+    GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    group, start = owner(firsts, count, tl.program_id(0), 1, 1, ROWS)
-    begin, end = tl.load(firsts + group) + start, tl.load(firsts + group + 1)
-    if begin < end:
-        has_row = begin + tl.arange(0, ROWS) < end
-        row = tl.load(order + begin + tl.arange(0, ROWS), mask=has_row, other=0).to(tl.int64)
-        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        right = weights + group.to(tl.int64) * matrix_stride + column * weight_stride
-        sums = _product(x + row // repeat * x_stride, has_row, right, column < width, depth, 1, weight_step)
-        if low is not None:
-            up = ups + (group.to(tl.int64) * width + column) * rank
-            sums += _product(low + row * rank, has_row, up, column < width, rank, 1, 1)
-        if biases is not None:
-            sums += tl.load(biases + group * width + column, mask=column < width, other=0.0)[None, :]
-        inside = has_row[:, None] & (column < width)[None, :]
-        tl.store(out + row[:, None] * out_stride + column[None, :], sums, mask=inside)
+    """Programs go through one matrix after another, so that its rows and weights are read from memory only once."""
+    across = tl.cdiv(width, COLUMNS)
+    group, begin, end = _find_rows(firsts, count, tl.program_id(0) // across, ROWS, GROUPS)
+    if begin >= end:
+        return
+    has_row, column = begin + tl.arange(0, ROWS) < end, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    row, has_column = tl.load(order + begin + tl.arange(0, ROWS), mask=has_row, other=0), column < width
+    inputs = x + (row // repeat).to(tl.int64) * x_stride, has_row, 1
+    matrix = weights + group.to(tl.int64) * matrix_stride + column * weight_stride, has_column, weight_step
+    SWAPS: tl.constexpr = ROWS < 64  # The left operand of wgmma has 64 rows.
+    sums = tl.zeros((COLUMNS, ROWS) if SWAPS else (ROWS, COLUMNS), tl.float32)
+    sums = _add_product(sums, matrix if SWAPS else inputs, inputs if SWAPS else matrix, depth, DEPTH)
+    if low is not None:
+        inputs = low + row.to(tl.int64) * rank, has_row, 1
+        up = ups + (group.to(tl.int64) * width + column) * rank, has_column, 1
+        sums = _add_product(sums, up if SWAPS else inputs, inputs if SWAPS else up, rank, _RANKS)
+    result = tl.trans(sums) if SWAPS else sums
+    if biases is not None:
+        result += tl.load(biases + group * width + column, mask=has_column, other=0.0)[None, :]
+    at = row.to(tl.int64)[:, None] * out_stride + column[None, :]
+    tl.store(out + at, result, mask=has_row[:, None] & has_column[None, :])
 
 
 @triton.jit
@@ -108,7 +116,7 @@ def _grouped_weight_grad(
     order: tl.tensor,
     firsts: tl.tensor,
     out: tl.tensor,
-    repeat: tl.tensor,
+    REPEAT: tl.constexpr,
     outputs: tl.tensor,
     inputs: tl.tensor,
     dy_stride: tl.tensor,
@@ -116,22 +124,29 @@ def _grouped_weight_grad(
     matrix_stride: tl.tensor,
     out_stride: tl.tensor,
     out_step: tl.tensor,
+    ADD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     """A program sums one tile of one matrix over that matrix's rows, in their order."""
-    output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    output, k = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)
     column, group = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.program_id(2)
-    sums, end = tl.zeros((ROWS, COLUMNS), tl.float32), tl.load(firsts + group + 1)
-    for start in range(tl.load(firsts + group), end, _DEPTH):
-        place = start + tl.arange(0, _DEPTH)
-        row, has_row = tl.load(order + place, mask=place < end, other=0), (place < end)[:, None]
-        dy_rows, x_rows = dy + row.to(tl.int64) * dy_stride, x + (row // repeat).to(tl.int64) * x_stride
+    sums, begin, end = tl.zeros((ROWS, COLUMNS), tl.float32), tl.load(firsts + group), tl.load(firsts + group + 1)
+    row = tl.load(order + begin + k, mask=begin + k < end, other=0)
+    for start in range(begin, end, DEPTH):
+        dy_rows, x_rows = dy + row.to(tl.int64) * dy_stride, x + (row // REPEAT).to(tl.int64) * x_stride
+        has_row = (start + k < end)[:, None]
         grads = tl.load(dy_rows[:, None] + output[None, :], mask=has_row & (output < outputs)[None, :], other=0.0)
         taken = tl.load(x_rows[:, None] + column, mask=has_row & (column < inputs), other=0.0)
+        row = tl.load(order + start + DEPTH + k, mask=start + DEPTH + k < end, other=0)
         sums = tl.dot(tl.trans(grads), taken, sums)
-    at = group.to(tl.int64) * matrix_stride + output[:, None] * out_stride + column * out_step
-    tl.store(out + at, sums, mask=(output < outputs)[:, None] & (column < inputs))
+    at = out + group.to(tl.int64) * matrix_stride + (output[:, None] * out_stride + column * out_step)
+    inside = (output < outputs)[:, None] & (column < inputs)
+    if ADD:  # No other program adds here, so the sum repeats. The program need not wait for the old values.
+        tl.atomic_add(at, sums, mask=inside & (begin < end), sem="relaxed")
+    else:
+        tl.store(at, sums, mask=inside)
 
 
 def grouped_linear(
@@ -148,24 +163,22 @@ def grouped_linear(
     assert order is not None and firsts is not None
     if packed.itemsize == 1:
         return quantized.grouped_linear(x, order, firsts, packed, outputs, low, up, biases)
-    out = x.new_empty(len(order), outputs + width - inputs)
-    tiling = _tiling(out[:, :outputs], matrices)
-    if low is not None and tiling is TILES[0]:  # An adapter's product needs as many registers again.
-        tiling = TILES[1]
-    grid = ragged_tiles(len(order), matrices, tiling["ROWS"]), cover(outputs, tiling["COLUMNS"])
+    out, tiling = x.new_empty(len(order), outputs + width - inputs), _tiling(x.device, len(order), outputs, matrices)
+    tiles = min(len(order), ragged_tiles(len(order), matrices, tiling["ROWS"])) * cover(outputs, tiling["COLUMNS"])
     sizes = matrices, len(order) // max(rows, 1), outputs, inputs, width, out.shape[1], *packed.stride()
     update = (None, None, 0) if low is None else (checked(low, bfloat16), up, low.shape[1])
-    launch(_grouped_linear, grid if rows else (0,), x, packed, order, firsts, out, *sizes, *update, biases, **tiling)
+    arguments = packed, order, firsts, out, *sizes, *update, biases, padded(matrices, 256)
+    launch(_grouped_linear, (tiles,), x, *arguments, **tiling)
     if width > inputs:
         out[:, outputs:] = x[:, inputs:]
     return out
 
 
-def grouped_weight_grad(dy: Tensor, x: Tensor, grouping: Grouping, out: Tensor) -> None:
+def grouped_weight_grad(dy: Tensor, x: Tensor, grouping: Grouping, out: Tensor, *, accumulate: bool = False) -> None:
     matrices, outputs, inputs = out.shape
-    height, columns = min(128, padded(outputs, 64)), min(128, padded(inputs, 16))
+    height, columns = min(GRAD["ROWS"], padded(outputs, 64)), min(GRAD["COLUMNS"], padded(inputs, 16))
     tensors = checked(dy, bfloat16), checked(x, bfloat16), grouping.order, grouping.firsts, out
     sizes = max(1, len(dy) // max(1, len(x))), outputs, inputs, dy.shape[1], x.shape[1], *out.stride()
-    options = {"ROWS": height, "COLUMNS": columns, "num_warps": height // 16, "num_stages": 5}
+    options = GRAD | {"ROWS": height, "COLUMNS": columns, "num_warps": min(GRAD["num_warps"], height // 16)}
     grid = cover(inputs, columns), cover(outputs, height), matrices
-    launch(_grouped_weight_grad, grid, *tensors, *sizes, **options)
+    launch(_grouped_weight_grad, grid, *tensors, *sizes, accumulate, **options)
