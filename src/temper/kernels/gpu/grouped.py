@@ -21,12 +21,15 @@ _TILES = (
     {"ROWS": 64, "COLUMNS": 128, "DEPTH": 64, "num_warps": 4, "num_stages": 4},
     {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64, "num_warps": 4, "num_stages": 6},
 )
+_FEW_ROWS = {"ROWS": 32, "COLUMNS": 64, "DEPTH": 128, "num_warps": 4, "num_stages": 4}
+"""Only for Hopper. With fewer than 64 rows, Blackwell would change to another instruction."""
 GRAD = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 32, "num_warps": 8, "num_stages": 4}
 _RANKS = tl.constexpr(16)
 
 
 def usable_tiles(device: torch.device) -> Sequence[dict[str, int]]:
-    return _TILES if has_wide_tiles(device) else _TILES[1:]
+    is_hopper = torch.cuda.get_device_capability(device)[0] == 9
+    return (*_TILES, _FEW_ROWS) if is_hopper else _TILES if has_wide_tiles(device) else _TILES[1:]
 
 
 def _tiling(device: torch.device, rows: int, width: int, matrices: int) -> dict[str, int]:
