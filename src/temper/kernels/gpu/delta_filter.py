@@ -31,6 +31,31 @@ _WARPS = 4
 _COLUMNS = tl.constexpr(128)
 
 
+@triton.jit
+def _head_columns(key_heads: tl.tensor, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    """This program's columns of [queries | keys | values], which of them exist, and whether they are normed."""
+    head, c = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
+    is_normed = head < 2 * key_heads
+    first = tl.where(is_normed, head * KEY_DIM, 2 * key_heads * KEY_DIM + (head - 2 * key_heads) * VALUE_DIM)
+    return first + c, c < (KEY_DIM if KEY_DIM == VALUE_DIM else tl.where(is_normed, KEY_DIM, VALUE_DIM)), is_normed
+
+
+@triton.jit
+def _activate(place: tl.tuple, source: tl.tuple, filters: tl.tensor, columns: tl.tuple, TAPS: tl.constexpr) -> Any:
+    """Returns the convolution's SiLU, the sigmoid in that, and what the norm multiplies each row by."""
+    column, live, is_normed = columns
+    total = tl.zeros((ROWS, column.shape[1]), tl.float32)
+    filters += tl.broadcast_to(column, total.shape)  # Each thread loads its own, and so waits for no other.
+    for tap in tl.static_range(TAPS - 1):
+        weight = tl.load(filters + tap * source[2], mask=live, other=0.0)
+        total = tl.fma(load_input(place, source, TAPS - 1 - tap, column, live).to(tl.float32), weight, total)
+    weight = tl.load(filters + (TAPS - 1) * source[2], mask=live, other=0.0)
+    total = tl.fma(load_and_keep(place, source, column, live), weight, total)
+    opening = tl.sigmoid(total)
+    x = total * opening
+    return x, opening, tl.where(is_normed, tl.rsqrt(tl.sum(x * x, 1) + 1e-6), 1.0)[:, None]
+
+
 @triton.jit(do_not_specialize=[*WAVE, "steps", "entry"])
 def _delta_filter(
     qkv: tl.tensor,
@@ -45,7 +70,39 @@ def _delta_filter(
     first_tile: tl.tensor,
     key_heads: tl.tensor,
     out: tl.tensor,
+    STEP: tl.constexpr,
+    TAPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> None:
+    """Rows of `qkv` are `steps` * STEP apart."""
+    tile, channels = tl.program_id(1), key_heads * (2 * KEY_DIM + GROUP * VALUE_DIM)
+    chunk = find_chunk(spans, first_span, end_span, first_tile + tile)
+    if chunk[4] >= chunk[2]:
+        return
+    columns = _head_columns(key_heads, KEY_DIM, VALUE_DIM, max(KEYS, VALUES))
+    x, _, inverse = _activate((chunk, earlier, cache, entry), (qkv, steps * STEP, channels, 0), filters, columns, TAPS)
+    inverse *= tl.where(tl.program_id(0) < key_heads, KEY_DIM**-0.5, 1.0)
+    inside = columns[1] & (chunk[4] + tl.arange(0, ROWS)[:, None] < chunk[2])
+    tl.store(tile_rows(out, tile, channels)[:, None] + columns[0], x * inverse, mask=inside)
+
+
+@triton.jit(do_not_specialize=[*WAVE, "steps"])
+def _delta_filter_backward(
+    qkv: tl.tensor,
+    steps: tl.tensor,
+    filters: tl.tensor,
+    spans: tl.tensor,
+    earlier: tl.tensor,
+    first_span: tl.tensor,
+    end_span: tl.tensor,
+    first_tile: tl.tensor,
+    key_heads: tl.tensor,
     dheads: tl.tensor,
+    dsums: tl.tensor,
     dfilters: tl.tensor,
     STEP: tl.constexpr,
     TAPS: tl.constexpr,
@@ -55,44 +112,27 @@ def _delta_filter(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """Rows of `qkv` are `steps` * STEP apart. With `dheads`, `out` takes the gradient for the convolution's sums."""
-    tile, head = tl.program_id(1), tl.program_id(0)
+    """Back to the convolution's sums and to this tile's part of the filter's gradient."""
+    head, tile, channels = tl.program_id(0), tl.program_id(1), key_heads * (2 * KEY_DIM + GROUP * VALUE_DIM)
     chunk = find_chunk(spans, first_span, end_span, first_tile + tile)
     if chunk[4] >= chunk[2]:
         return
-    channels, is_normed = key_heads * (2 * KEY_DIM + GROUP * VALUE_DIM), head < 2 * key_heads
-    c, of_values = tl.arange(0, max(KEYS, VALUES))[None, :], (head - 2 * key_heads) * VALUE_DIM
-    column = tl.where(is_normed, head * KEY_DIM, 2 * key_heads * KEY_DIM + of_values) + c
-    live = c < (KEY_DIM if KEY_DIM == VALUE_DIM else tl.where(is_normed, KEY_DIM, VALUE_DIM))
+    column, live, is_normed = _head_columns(key_heads, KEY_DIM, VALUE_DIM, max(KEYS, VALUES))
+    place, source = (chunk, earlier, qkv, 0), (qkv, steps * STEP, channels, 0)
+    x, opening, inverse = _activate(place, source, filters, (column, live, is_normed), TAPS)
     inside = live & (chunk[4] + tl.arange(0, ROWS)[:, None] < chunk[2])
-    place, source = (chunk, earlier, cache, entry if dheads is None else 0), (qkv, steps * STEP, channels, 0)
-
-    total = tl.zeros(inside.shape, tl.float32)
-    filters += tl.broadcast_to(column, inside.shape)  # Each thread loads its own, and so waits for no other.
-    for back in tl.static_range(TAPS - 1, 0, -1):
-        weight = tl.load(filters + (TAPS - 1 - back) * channels, mask=live, other=0.0)
-        total = tl.fma(load_input(place, source, back, column, live).to(tl.float32), weight, total)
-    weight = tl.load(filters + (TAPS - 1) * channels, mask=live, other=0.0)
-    total = tl.fma(load_and_keep(place, source, column, live), weight, total)
-    opening = tl.sigmoid(total)
-    x, scale = total * opening, tl.where(head < key_heads, KEY_DIM**-0.5, 1.0)
-    inverse = tl.where(is_normed, tl.rsqrt(tl.sum(x * x, 1) + 1e-6), 1.0)[:, None]
-
-    if dheads is None:
-        result = x * (inverse * scale)
-    else:
-        width = key_heads * GROUP * (2 * KEY_DIM + VALUE_DIM)
-        first = tl.where(is_normed, head * KEY_DIM * GROUP, 2 * key_heads * GROUP * KEY_DIM + of_values)
-        own = tile_rows(dheads, tile, width)[:, None] + first + c
-        grad = tl.load(own, mask=inside, other=0.0).to(tl.float32)
-        for member in tl.static_range(1, GROUP):
-            grad += tl.load(own + member * KEY_DIM, mask=inside & is_normed, other=0.0).to(tl.float32)
-        along = tl.where(is_normed, tl.sum(grad * x, 1), 0.0)[:, None] * inverse * inverse
-        result = (grad - x * along) * (inverse * scale) * (opening + x * (1 - opening))
-        for back in tl.static_range(TAPS):
-            dweight = tl.sum(result * load_input(place, source, back, column, live).to(tl.float32), 0)[None, :]
-            tl.store(dfilters + (tile.to(tl.int64) * TAPS + TAPS - 1 - back) * channels + column, dweight, mask=live)
-    tl.store(tile_rows(out, tile, channels)[:, None] + column, result, mask=inside)
+    own = tile_rows(dheads, tile, key_heads * GROUP * (2 * KEY_DIM + VALUE_DIM))[:, None] + column
+    own += tl.minimum(head, 2 * key_heads) * (GROUP - 1) * KEY_DIM
+    grad = tl.load(own, mask=inside, other=0.0).to(tl.float32)
+    for member in tl.static_range(1, GROUP):
+        grad += tl.load(own + member * KEY_DIM, mask=inside & is_normed, other=0.0).to(tl.float32)
+    along = tl.where(is_normed, tl.sum(grad * x, 1), 0.0)[:, None] * inverse * inverse
+    inverse *= tl.where(head < key_heads, KEY_DIM**-0.5, 1.0)
+    grad = (grad - x * along) * inverse * (opening + x * (1 - opening))
+    tl.store(tile_rows(dsums, tile, channels)[:, None] + column, grad, mask=inside)
+    for tap in tl.static_range(TAPS):
+        dweight = tl.sum(grad * load_input(place, source, TAPS - 1 - tap, column, live).to(tl.float32), 0)[None, :]
+        tl.store(dfilters + (tile.to(tl.int64) * TAPS + tap) * channels + column, dweight, mask=live)
 
 
 @triton.jit(do_not_specialize=[*WAVE, "rows"])
@@ -138,21 +178,21 @@ def reach(shape: DeltaShape) -> int:
     return CHUNK + shape.taps - 2
 
 
-def _run(
-    inputs: DeltaInputs, shape: DeltaShape, table: ScanTable, cache: Tensor | None, wave: Wave, *results: Any
-) -> None:
+def _filtering(inputs: DeltaInputs, shape: DeltaShape, wave: Wave) -> tuple[tuple[int, int], list[Any], dict[str, int]]:
+    """The grid, the first arguments and the options of a kernel that convolves."""
     qkv, step = inputs.qkv, math.gcd(8, shape.key_dim, shape.value_dim)
-    if row_stride(qkv, bfloat16) % step or qkv.storage_offset() % 8:  # The kernel loads 16 bytes at a time.
+    if row_stride(qkv, bfloat16) % step or qkv.storage_offset() % 8:  # It loads 16 bytes at a time.
         qkv = qkv.clone(memory_format=torch.contiguous_format)
-    arguments = qkv.stride(0) // step, checked(inputs.filter, float32), *paging(cache, qkv)
-    grid, options = (2 * shape.key_heads + shape.value_heads, wave.tiles), sizes(shape) | {"num_warps": _WARPS}
-    launch(_delta_filter, grid, qkv, *arguments, *places(shape, table, wave), *results, step, shape.taps, **options)
+    grid, arguments = (2 * shape.key_heads + shape.value_heads, wave.tiles), [qkv, qkv.stride(0) // step]
+    options = sizes(shape) | {"STEP": step, "TAPS": shape.taps, "num_warps": _WARPS}
+    return grid, [*arguments, checked(inputs.filter, float32)], options
 
 
 def apply_filter(inputs: DeltaInputs, shape: DeltaShape, table: ScanTable, cache: Tensor | None, wave: Wave) -> Tensor:
     """Returns [queries | keys | values], in 16 rows for each tile. Those past a span's end are left unwritten."""
     out = inputs.qkv.new_empty(wave.tiles * CHUNK, sum(shape.channels))
-    _run(inputs, shape, table, cache, wave, out, None, None)
+    grid, arguments, options = _filtering(inputs, shape, wave)
+    launch(_delta_filter, grid, *arguments, *paging(cache, out), *places(shape, table, wave), out, **options)
     return out
 
 
@@ -165,8 +205,9 @@ def filter_backward(
     """
     channels = sum(shape.channels)
     dsums, dfilters = dheads.new_empty(len(dheads), channels), inputs.filter.new_zeros(wave.tiles, shape.taps, channels)
-    _run(inputs, shape, table, None, wave, dsums, dheads, dfilters)
-    arguments = inputs.filter, *places(shape, table, wave), grads, grads.stride(0), len(inputs.qkv), owners
+    grid, arguments, options = _filtering(inputs, shape, wave)
+    launch(_delta_filter_backward, grid, *arguments, *places(shape, table, wave), dheads, dsums, dfilters, **options)
+    arguments = [inputs.filter, *places(shape, table, wave), grads, grads.stride(0), len(inputs.qkv), owners]
     grid = cover(channels, _COLUMNS.value), wave.tiles
     constants = reach(shape), shape.taps, channels // shape.key_heads
     launch(_delta_unfilter, grid, dsums, *arguments, *constants, num_warps=_WARPS, num_stages=1)
