@@ -39,9 +39,7 @@ def summarize(forms, sm):
     def has(one, instruction):
         return any(name.startswith(instruction) for name in one["instructions"])
 
-    wide = [
-        one for one in forms if one["kernel"] in MATMULS or (one["call"], one["kernel"]) == ("attention", "_attend")
-    ]
+    wide = [one for one in forms if one["kernel"] in MATMULS or (one["kernel"] == "_attend" and one["tile"][0] >= 64)]
     if sm == 90:
         wide = [one for one in wide if one["kernel"] != "_linear" or max(one["tile"]) >= 64]
     spills = [one for one in forms if one["spilled_bytes"]]

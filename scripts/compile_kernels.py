@@ -151,6 +151,8 @@ def others(delta_dim, vocab, rows=2048):
         q, entries = bf16(rows, shape.queries * shape.dim), bf16(rows, shape.entry_size)
         dy, totals = bf16(rows, shape.queries * shape.value_dim), fp32(rows, shape.queries)
         yield f"{name}, backward", partial(gpu.attention_backward, dy, q, entries, shape, metadata, sinks, dy, totals)
+    shared = x, x, bf16(rows - 1, 2048), HEADS.shape, metadata, None, x, fp32(rows, 16)
+    yield "attention with a shared prefix, backward", partial(gpu.attention_backward, *shared)
     latent = mixed, bf16(rows, 64 * 576), bf16(rows, 576), LATENT, metadata
     yield "sparse_backward", partial(gpu.sparse_attention_backward, *latent, int32(rows, 2048), mixed, fp32(rows, 64))
     gates, streams = (fp32(rows, 4), fp32(rows, 20), fp32(rows, 24)), fp32(rows, 4 * 4096)
@@ -237,14 +239,15 @@ def main():
         compiled = set()
         for (name, kernel), builds in launches(capability, *widths).items():
             if re.search(options.only, f"{name} {kernel}"):
-                row = {"sm": capability, "call": name, "kernel": kernel, "binaries": len(builds)}
-                build = next(iter(builds.values()))
-                if not options.once:
-                    row |= describe(build()) | {"tile": [build.keywords.get(side) for side in ("ROWS", "COLUMNS")]}
-                elif kernel not in compiled:
-                    compiled.add(kernel)
-                    row["cubin_bytes"] = len(build(num_stages=1).asm["cubin"])
-                print(json.dumps(row), flush=True)
+                for build in builds.values():
+                    row = {"sm": capability, "call": name, "kernel": kernel, "binaries": len(builds)}
+                    if not options.once:
+                        sides = ("QUERIES", "KEYS") if "QUERIES" in build.keywords else ("ROWS", "COLUMNS")
+                        row |= describe(build()) | {"tile": [build.keywords.get(side) for side in sides]}
+                    elif kernel not in compiled:
+                        compiled.add(kernel)
+                        row["cubin_bytes"] = len(build(num_stages=1).asm["cubin"])
+                    print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":

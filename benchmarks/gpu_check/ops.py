@@ -8,7 +8,7 @@ import triton.testing
 from torch.nn.functional import scaled_dot_product_attention
 
 from temper.kernels import AttentionMetadata, Heads, Span, gpu, pages_for
-from temper.kernels.gpu import attend, attend_backward, products
+from temper.kernels.gpu import attend, products
 
 HEADS = Heads(32, 8, 128)
 MATMULS = [(rows, *matrix) for rows in (16, 256, 8192) for matrix in ((12_288, 4096), (4096, 12_288))]
@@ -65,8 +65,6 @@ def training(device, length, heads=HEADS):
     entries = cache.view(-1, shape.entry_size)[:length]
     backward = partial(gpu.attention_backward, q, q, entries, shape, metadata, None, forward(), totals)
     result = {"forward": microseconds(forward), "backward": microseconds(backward)}
-    with mock.patch.object(attend_backward, "ONE_PASS_DIM", 0):
-        result["backward_in_two_passes"] = microseconds(backward)
     sdpa = partial(
         scaled_dot_product_attention, *(one.requires_grad_() for one in apart), is_causal=True, enable_gqa=True
     )

@@ -272,7 +272,7 @@ def test_attention_ignores_how_a_sequence_is_chunked_and_batched(sized, small, l
     [(Heads(2, 1, 20).shape, QWEN, 0, 0), (Heads(2, 1, 8).shape, QWEN, 0.6, 0), (MLA._replace(queries=2), GLM, 0, 0.7)],
 )
 def test_attention_is_the_same_however_its_keys_are_split(sized, monkeypatch, small, large, window, top_k):
-    """The last tokens lie on both sides of a chunk's end. Dense heads have sinks."""
+    """The last tokens lie on both sides of a chunk's end. Dense heads have sinks. The tallest tile agrees too."""
     from temper.kernels.gpu import attend
 
     monkeypatch.setattr(attend, "_CHUNK_BLOCKS", sized(1, attend._CHUNK_BLOCKS))
@@ -311,29 +311,8 @@ def test_attention_is_the_same_however_its_keys_are_split(sized, monkeypatch, sm
     for ways_and_slots in ((1, 1), (2, 3)):
         monkeypatch.setattr(attend, "_split", lambda *_, split=ways_and_slots: split)
         assert last_rows(4).equal(whole)
-
-
-def test_fixed_point_sums_keep_the_digits_of_every_querys_and_columns_gradient(sized, monkeypatch):
-    """Gradients differ by 20 powers of ten between tokens, and one column of the keys is an outlier."""
-    from temper.kernels.gpu import attend_backward
-
-    heads, length = sized((Heads(1, 1, 20), 140), (Heads(16, 8, 128), 8192))
-    queries, entries, [span] = (
-        rand(length, heads.queries * heads.dim),
-        rand(length, heads.shape.entry_size),
-        spans_for([length]),
-    )
-    queries[:, 3] /= 256
-    entries[:, 3] *= 256
-    dy = (rand(*queries.shape) * torch.logspace(-14, 6, length)[torch.randperm(length), None]).bfloat16()
-    (queries, entries), metadata = there(queries, entries), AttentionMetadata.of([span], GPU)
-    out = kernels.attention(queries, entries, heads.shape, metadata, cache_for([span], 16 * heads.shape.entry_size))
-    [ours] = torch.autograd.grad(out, queries, dy.to(GPU), retain_graph=True)
-    monkeypatch.setattr(attend_backward, "ONE_PASS_DIM", 0)
-    [in_fp32] = torch.autograd.grad(out, queries, dy.to(GPU))
-    ours, in_fp32 = (one[1:].cpu().double() / dy[1:].double().norm(dim=1, keepdim=True) for one in (ours, in_fp32))
-    for dim in (0, 1):
-        assert ((ours - in_fp32).norm(dim=dim) < BF16 * in_fp32.norm(dim=dim)).all()
+    monkeypatch.setattr(attend, "_tile", lambda *_: attend.tile_for(attend._TILES, shape, GPU))
+    assert last_rows(1).equal(whole[-1:])
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,43 @@
 """Attention's gradient, over the packed rows of a batch.
 
-A program takes a block of keys through all the queries that see it, with FlashAttention's five products for each tile.
-The queries' gradients come from many programs, so they are added atomically, but in fixed point: a sum of integers has
-no order, and the result repeats to the bit.
+One kernel takes a tile of queries through its keys, and a second takes a block of keys through the queries that see it.
+Each gradient is summed by one program, so the result repeats to the bit.
 
-Wide heads leave room for too few keys to pay for those sums, so a second kernel takes their tiles of queries.
-With a selection it is the only kernel, and adds to the scattered keys' gradients in fp32, which does not repeat.
+With a selection the first is the only kernel, and adds to the scattered keys' gradients in fp32, which does not repeat.
 """
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor, bfloat16, float32, int32
 
-from temper.kernels.gpu.attend_sums import add_to_sums, deltas_and_sums, key_factors
 from temper.kernels.gpu.attend_tiles import (
     JIT_LOG2_E,
     LOG2_E,
+    Tile,
+    Tiles,
     head_dots,
-    is_visible,
+    heads_at,
+    hide,
+    is_partly_hidden,
     key_block,
+    key_head,
     load_entries,
     load_head,
+    own_queries,
+    position_of,
     query_tile,
     reach,
+    store_head,
+    tile_for,
     tiling,
 )
 from temper.kernels.gpu.tiles import (
+    NEVER,
     checked,
-    has_wide_tiles,
+    cover,
     launch,
     load_columns,
     owner,
@@ -39,8 +48,37 @@ from temper.kernels.gpu.tiles import (
 )
 from temper.kernels.metadata import AttentionMetadata, AttentionShape
 
-ONE_PASS_DIM = 128
-"""The widest head whose gradients one kernel makes."""
+_QUERY_TILES: Tiles = {
+    128: (Tile(128, 64, 8, 3), Tile(64, 32, 4, 2)),
+    256: (Tile(128, 32, 8, 2), Tile(32, 32, 8, 2)),
+    512: (Tile(32, 32, 8, 2), Tile(16, 16, 8, 1)),
+    576: (Tile(32, 32, 8, 2), Tile(16, 16, 8, 1)),
+}
+_KEY_TILES: Tiles = {
+    128: (Tile(64, 128, 8, 3), Tile(32, 64, 4, 2)),
+    256: (Tile(32, 64, 8, 3), Tile(32, 32, 8, 2)),
+    512: (Tile(32, 16, 8, 2), Tile(16, 16, 8, 1)),
+    576: (Tile(32, 32, 8, 2), Tile(16, 16, 8, 1)),
+}
+"""None has more queries than its counterpart above, whose statistics it reads."""
+_SUM_COLUMNS = 1024
+
+
+@triton.jit
+def _stats_at(
+    stats: tl.tensor,
+    span: tl.tuple,
+    number: tl.tensor,
+    KV: tl.constexpr,
+    PER: tl.constexpr,
+    BLOCK: tl.constexpr,
+    start: tl.tensor,
+    QUERIES: tl.constexpr,
+) -> Any:
+    """`stats` is [tiles of the first kernel, key heads, BLOCK, 2]: a query's -log_total and -scale * dy . out."""
+    own_tile = span[0] * PER // BLOCK + number + start // BLOCK
+    first = tl.multiple_of(((own_tile * KV + key_head(KV)) * BLOCK + start % BLOCK) * 2, 2 * QUERIES)
+    return stats + first + tl.arange(0, QUERIES)[:, None] * 2 + tl.arange(0, 2)[None, :]
 
 
 @triton.jit(do_not_specialize=["span_count"])
@@ -51,13 +89,16 @@ def _query_grads(
     spans: tl.tensor,
     firsts: tl.tensor,
     key_rows: tl.tensor,
-    log_totals: tl.tensor,
-    deltas: tl.tensor,
+    stats: tl.tensor,
     dkeys: tl.tensor,
     span_count: tl.tensor,
     scale: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     ENTRY_STRIDE: tl.constexpr,
+    ENTRY: tl.constexpr,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    deltas: tl.tensor,
     dqueries: tl.tensor,
     selection: tl.tensor,
     TOP_K: tl.constexpr,
@@ -74,39 +115,66 @@ def _query_grads(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    number, start = owner(spans, span_count, tl.num_programs(0) - 1 - tl.program_id(0), 4, PER, QUERIES)
+    number, start = own_queries(spans, span_count, KV, PER, QUERIES)
     span = read_span(spans, number)
-    row, head, own_position, live = query_tile(span, start, GROUP, PER, QUERIES)
+    place, live = query_tile(span, start, KV, GROUP, PER, QUERIES)
     oldest, seen, chosen = reach(span, start, selection, TOP_K, PER, WINDOW, QUERIES)
-    at, first_key = row * (KV * GROUP) + head, tl.load(firsts + number).to(tl.int64)
-    q, q_rest = load_head(queries + row * QUERY_STRIDE + head * DIM, live, DIM, MAIN, REST)
+    at, own_rows = heads_at(0, place, KV * GROUP, 1), key_rows + tl.load(firsts + number)
+    q, q_rest = load_head(heads_at(queries, place, QUERY_STRIDE, DIM), live, DIM, MAIN, REST)
     grad = load_columns(dy + at * VALUE_DIM, live, 0, VALUE_DIM, VALUES)
-    log_total, delta = tl.load(log_totals + at, mask=live, other=0.0), tl.load(deltas + at, mask=live, other=0.0)
+    delta = tl.sum(grad.to(tl.float32) * load_columns(out + at * VALUE_DIM, live, 0, VALUE_DIM, VALUES), 1)
+    shift, offset = tl.where(live, -tl.load(log_totals + at, mask=live), NEVER), -scale * delta
+    tl.store(deltas + at, delta, mask=live)
+    if selection is None:
+        tl.store(_stats_at(stats, span, number, KV, PER, QUERIES, start, QUERIES), tl.join(shift, offset))
+    if seen == 0:
+        return
     dq, dq_rest = tl.zeros(q.shape, tl.float32), tl.zeros(q_rest.shape, tl.float32)
+    position, has_key = key_block(oldest, oldest, seen, selection, chosen, KEYS)
+    key_row = tl.load(own_rows + position, mask=has_key, other=-1)  # A turn ahead, like the forward pass's pages.
+    tl.assume(oldest < seen)
     for first in range(oldest, seen, KEYS):
-        position, has_key = key_block(first, oldest, seen, selection, chosen, KEYS)
-        kv_rows = entries + tl.load(key_rows + first_key + position, mask=has_key, other=0).to(tl.int64) * ENTRY_STRIDE
-        k, k_rest, v = load_entries(kv_rows, has_key, KV, DIM, MAIN, REST, VALUE_DIM, VALUES, VALUES_IN_KEYS)
-        sees = live[:, None] & has_key[None, :] & is_visible(own_position[:, None] - position[None, :], WINDOW)
-        weights = tl.exp2(head_dots(q, q_rest, k, k_rest, REST) * (scale * JIT_LOG2_E) - log_total[:, None])
-        weights = tl.where(sees, weights, 0.0)
-        dscores = (weights * (tl.dot(grad, tl.trans(v)) - delta[:, None]) * scale).to(tl.bfloat16)
-        dq = tl.dot(dscores, k, dq)
-        if REST > 0:
-            dq_rest = tl.dot(dscores, k_rest, dq_rest)
+        kv_rows = entries + key_row.to(tl.int64) * ENTRY_STRIDE
+        k, k_rest, v = load_entries(kv_rows, key_row >= 0, KV, DIM, MAIN, REST, VALUE_DIM, VALUES, VALUES_IN_KEYS)
+        dots, dweights = head_dots(q, q_rest, k, k_rest, REST), tl.dot(grad, tl.trans(v))
         if selection is not None:
-            to = dkeys + ((first_key + position) * KV + tl.program_id(1)) * (DIM + VALUE_DIM)
-            store_columns(to, has_key, tl.dot(tl.trans(dscores), q), 0, DIM, True)
-            if REST > 0:
-                store_columns(to, has_key, tl.dot(tl.trans(dscores), q_rest), MAIN, DIM, True)
-            store_columns(to + DIM, has_key, tl.dot(tl.trans(weights.to(tl.bfloat16)), grad), 0, VALUE_DIM, True)
-    store_columns(dqueries + at * DIM, live, dq, 0, DIM, False)
-    if REST > 0:
-        store_columns(dqueries + at * DIM, live, dq_rest, MAIN, DIM, False)
+            dots = tl.where(key_row[None, :] >= 0, dots, NEVER)
+        elif is_partly_hidden(span, start, first, PER, WINDOW, QUERIES, KEYS):
+            dots = hide(dots, spans, number, start, first, PER, WINDOW, False)
+        weights = tl.exp2(tl.fma(dots, scale * JIT_LOG2_E, shift[:, None]))
+        ddots = (weights * tl.fma(dweights, scale, offset[:, None])).to(tl.bfloat16)
+        dq = tl.dot(ddots, k, dq)
+        if REST > 0:
+            dq_rest = tl.dot(ddots, k_rest, dq_rest)
+        if selection is not None:
+            dv = tl.dot(tl.trans(weights.to(tl.bfloat16)), grad)
+            dk = tl.dot(tl.trans(ddots), q, dv if VALUES_IN_KEYS else None)
+            dk_rest = tl.dot(tl.trans(ddots), q_rest) if REST > 0 else dk
+            to = dkeys + key_row.to(tl.int64) * ENTRY
+            _store_entries(to, key_row >= 0, (dk, dk_rest, dv), KV, DIM, VALUE_DIM, VALUES_IN_KEYS, True)
+        position, has_key = key_block(first + KEYS, oldest, seen, selection, chosen, KEYS)
+        key_row = tl.load(own_rows + position, mask=has_key, other=-1)
+    store_head(dqueries + at * DIM, live, dq, dq_rest, DIM, False)
 
 
-# Integer atomics are scalar. If it knew `sums` to be aligned, Triton would still give each thread four neighbours.
-@triton.jit(do_not_specialize=["span_count", "sums"])
+@triton.jit
+def _store_entries(
+    to: tl.tensor,
+    live: tl.tensor,
+    grads: tl.tuple,
+    KV: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUES_IN_KEYS: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    """`grads` are those of what `load_entries` gives."""
+    store_head(to + key_head(KV) * DIM, live, grads[0], grads[1], DIM, ADD)
+    if not VALUES_IN_KEYS:
+        store_columns(to + KV * DIM + key_head(KV) * VALUE_DIM, live, grads[2], 0, VALUE_DIM, ADD)
+
+
+@triton.jit(do_not_specialize=["span_count"])
 def _key_grads(
     dy: tl.tensor,
     queries: tl.tensor,
@@ -114,16 +182,15 @@ def _key_grads(
     spans: tl.tensor,
     firsts: tl.tensor,
     key_rows: tl.tensor,
-    log_totals: tl.tensor,
-    deltas: tl.tensor,
+    stats: tl.tensor,
     dkeys: tl.tensor,
     span_count: tl.tensor,
     scale: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     ENTRY_STRIDE: tl.constexpr,
-    sums: tl.tensor,
-    units: tl.tensor,
-    key_limits: tl.tensor,
+    ENTRY: tl.constexpr,
+    STATS_BLOCK: tl.constexpr,
+    BY_ROW: tl.constexpr,
     KV: tl.constexpr,
     GROUP: tl.constexpr,
     PER: tl.constexpr,
@@ -137,49 +204,66 @@ def _key_grads(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """With `sums`, `units` and `key_limits`, which are a `QuerySums`, it also adds to the queries' gradients."""
-    number, first = owner(firsts, span_count, tl.program_id(0), 1, 1, KEYS)
+    """`dkeys` has a row for each of `entries` if BY_ROW, and else for each of `key_rows`."""
+    number, first = owner(firsts, span_count, tl.program_id(0) // KV, 1, 1, KEYS)
     span = read_span(spans, number)
-    count, length, position = span[1], span[2], first + tl.arange(0, KEYS)
-    key, has_key = tl.load(firsts + number).to(tl.int64) + position, position < length
+    if first >= span[2]:
+        return
+    key, has_key = tl.load(firsts + number) + first + tl.arange(0, KEYS), first + tl.arange(0, KEYS) < span[2]
     kv_rows = entries + tl.load(key_rows + key, mask=has_key, other=0).to(tl.int64) * ENTRY_STRIDE
     k, k_rest, v = load_entries(kv_rows, has_key, KV, DIM, MAIN, REST, VALUE_DIM, VALUES, VALUES_IN_KEYS)
     dk, dk_rest, dv = tl.zeros(k.shape, tl.float32), tl.zeros(k_rest.shape, tl.float32), tl.zeros(v.shape, tl.float32)
-    readers = tl.minimum(count, first + KEYS - 1 + WINDOW - (length - count)) if WINDOW > 0 else count
-    if sums is not None:
-        per_key, per_key_rest = key_factors(key_limits, 0, DIM, MAIN), key_factors(key_limits, MAIN, DIM, max(REST, 1))
-    for start in range(tl.maximum(0, first - (length - count)) * PER, readers * PER, QUERIES):
-        row, head, own_position, live = query_tile(span, start, GROUP, PER, QUERIES)
-        at = row * (KV * GROUP) + head
-        q, q_rest = load_head(queries + row * QUERY_STRIDE + head * DIM, live, DIM, MAIN, REST)
-        grad = load_columns(dy + at * VALUE_DIM, live, 0, VALUE_DIM, VALUES)
-        log_total, delta = tl.load(log_totals + at, mask=live, other=0.0), tl.load(deltas + at, mask=live, other=0.0)
-        weights = tl.exp2(head_dots(k, k_rest, q, q_rest, REST) * (scale * JIT_LOG2_E) - log_total[None, :])
-        weights = tl.where(live[None, :] & is_visible(own_position[None, :] - position[:, None], WINDOW), weights, 0.0)
-        dv = tl.dot(weights.to(tl.bfloat16), grad, dv)
-        dscores = (weights * (tl.dot(v, tl.trans(grad)) - delta[None, :]) * scale).to(tl.bfloat16)
-        dk = tl.dot(dscores, q, dk)
+    first_reader = first - position_of(span, 0, PER)
+    readers = tl.minimum(span[1], first_reader + KEYS - 1 + WINDOW) if WINDOW > 0 else span[1]
+    begin = tl.maximum(0, first_reader) * PER // QUERIES * QUERIES
+    end = tl.maximum(readers * PER, begin + 1)
+    tl.assume(begin < end)  # If the loop might not run, Hopper's compiler would wait for each product in it.
+    for start in tl.range(begin, end, QUERIES, disable_licm=True):
+        place, live = query_tile(span, start, KV, GROUP, PER, QUERIES)
+        q, q_rest = load_head(heads_at(queries, place, QUERY_STRIDE, DIM), live, DIM, MAIN, REST)
+        grad = load_columns(heads_at(dy, place, KV * GROUP * VALUE_DIM, VALUE_DIM), live, 0, VALUE_DIM, VALUES)
+        shift, offset = tl.split(tl.load(_stats_at(stats, span, number, KV, PER, STATS_BLOCK, start, QUERIES)))
+        dots = head_dots(k, k_rest, q, q_rest, REST)
+        if is_partly_hidden(span, start, first, PER, WINDOW, QUERIES, KEYS):
+            dots = hide(dots, spans, number, start, first, PER, WINDOW, True)
+        weights = tl.exp2(tl.fma(dots, scale * JIT_LOG2_E, shift[None, :]))
+        if VALUES_IN_KEYS:
+            dk = tl.dot(weights.to(tl.bfloat16), grad, dk)
+        else:
+            dv = tl.dot(weights.to(tl.bfloat16), grad, dv)
+        ddots = (weights * tl.fma(tl.dot(v, tl.trans(grad)), scale, offset[None, :])).to(tl.bfloat16)
+        dk = tl.dot(ddots, q, dk)
         if REST > 0:
-            dk_rest = tl.dot(dscores, q_rest, dk_rest)
-        if sums is not None:
-            per_query = 1 / tl.load(units + at, mask=live, other=1.0)
-            add_to_sums(sums + at * DIM, live, tl.dot(tl.trans(k), dscores) * per_key, per_query, 0, DIM)
-            if REST > 0:
-                dq_rest = tl.dot(tl.trans(k_rest), dscores) * per_key_rest
-                add_to_sums(sums + at * DIM, live, dq_rest, per_query, MAIN, DIM)
-    to = dkeys + (key * KV + tl.program_id(1)) * (DIM + VALUE_DIM)
-    store_columns(to, has_key, dk, 0, DIM, False)
-    if REST > 0:
-        store_columns(to, has_key, dk_rest, MAIN, DIM, False)
-    store_columns(to + DIM, has_key, dv, 0, VALUE_DIM, False)
+            dk_rest = tl.dot(ddots, q_rest, dk_rest)
+    if BY_ROW:
+        key = tl.load(key_rows + key, mask=has_key, other=0)
+    to = dkeys + key.to(tl.int64) * ENTRY
+    _store_entries(to, has_key, (dk, dk_rest, dv), KV, DIM, VALUE_DIM, VALUES_IN_KEYS, False)
 
 
-def _key_tiling(shape: AttentionShape, device: torch.device) -> dict[str, int]:
-    """The keys' and values' gradients stay in registers, so wider heads mean fewer keys."""
-    keys, queries = (16, 16) if shape.dim > 256 else (32, 32) if shape.dim > 128 else (64, 32)
-    if shape.dim <= 128 and has_wide_tiles(device):
-        keys, queries = 128, 32 if shape.dim > 64 else 64
-    return tiling(shape, device, selects=False) | {"KEYS": keys, "QUERIES": queries, "num_warps": 8}
+@triton.jit
+def _sum_by_row(
+    dkeys: tl.tensor,
+    order: tl.tensor,
+    firsts: tl.tensor,
+    dentries: tl.tensor,
+    ENTRY: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for place in range(tl.load(firsts + row), tl.load(firsts + row + 1)):
+        total += tl.load(dkeys + tl.load(order + place) * ENTRY + column, mask=column < ENTRY, other=0.0)
+    tl.store(dentries + row * ENTRY + column, total, mask=column < ENTRY)
+
+
+def _summed_by_row(dkeys: Tensor, key_rows: Tensor, rows: int) -> Tensor:
+    """A row of a shared prefix is a key of several sequences, and has a gradient from each."""
+    ascending, order = key_rows.sort(stable=True)
+    firsts = torch.searchsorted(ascending, torch.arange(rows + 1, dtype=int32, device=dkeys.device), out_int32=True)
+    dentries, width = dkeys.new_empty(rows, dkeys.shape[1], dtype=bfloat16), dkeys.shape[1]
+    launch(_sum_by_row, (rows, cover(width, _SUM_COLUMNS)), dkeys, order, firsts, dentries, width, _SUM_COLUMNS)
+    return dentries
 
 
 def _backward(
@@ -194,34 +278,26 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Also returns dy . out for each query and head."""
     dy, spans, keys = checked(dy, bfloat16), len(metadata.spans), len(metadata.key_rows)
-    is_one_pass = selection is None and shape.dim <= ONE_PASS_DIM and len(queries) > 0
-    deltas, sums = deltas_and_sums(dy, out, shape, entries if is_one_pass else None)
-    lengths, dqueries = metadata.spans[:, 2], queries.new_empty(queries.shape)
-    firsts = lengths.cumsum(0, dtype=int32) - lengths
-    # A row of a shared prefix is a key of several sequences, and has a gradient from each.
-    dkeys = dy.new_zeros(keys, shape.kv, shape.dim + shape.value_dim, dtype=float32)
-    tensors = dy, queries, entries, metadata.spans, firsts, metadata.key_rows, log_totals, deltas, dkeys
-    common = *tensors, spans, shape.scale, row_stride(queries, bfloat16), row_stride(entries, bfloat16)
+    options = tiling(shape, tile_for(_QUERY_TILES, shape, dy.device), selects=selection is not None)
+    block, lengths = options["QUERIES"], metadata.spans[:, 2]
+    programs = ragged_tiles(len(queries) * options["PER"], spans, block) * shape.kv
+    by_row = keys == len(entries) == len(queries)  # Each query is a key, so then no row is a key twice.
     if selection is None:
-        options = _key_tiling(shape, dy.device)
-        grid = ragged_tiles(keys, spans, options["KEYS"]), shape.kv
-        launch(_key_grads, grid, *common, *(sums or [None] * 3), **options)
-    if sums:
-        sums.write(dqueries, shape)
+        stats = log_totals.new_empty(programs, block, 2)
+        dkeys = dy.new_empty(keys, shape.entry_size, dtype=bfloat16 if by_row else float32)
     else:
-        options = tiling(shape, dy.device, selects=selection is not None)
-        top_k = 0 if selection is None else selection.shape[1]
-        grid = ragged_tiles(len(queries) * options["PER"], spans, options["QUERIES"]), shape.kv
-        options["KEYS"] = 16 if shape.dim > 256 else options["KEYS"]
-        launch(_query_grads, grid, *common, dqueries, selection, top_k, **options)
-    del sums
-    # The keys may be any of the entries, in any order. Unlike index_add_, this sums in a fixed order.
-    dkeys = dkeys.new_zeros(len(entries), *dkeys.shape[1:]).index_put_((metadata.key_rows,), dkeys, accumulate=True)
-    dk, dv = dkeys[..., : shape.dim], dkeys[..., shape.dim :]
-    if shape.values_in_keys:
-        dk[..., : shape.value_dim] += dv
-    parts = [part.bfloat16().flatten(1) for part in ([dk] if shape.values_in_keys else [dk, dv])]
-    return dqueries, torch.cat(parts, 1), deltas
+        stats, dkeys = None, log_totals.new_zeros(len(entries), shape.entry_size)
+    firsts = lengths.cumsum(0, dtype=int32) - lengths
+    dqueries, deltas = queries.new_empty(queries.shape), torch.empty_like(log_totals)
+    tensors = dy, queries, entries, metadata.spans, firsts, metadata.key_rows, stats, dkeys
+    sizes = row_stride(queries, bfloat16), row_stride(entries, bfloat16), shape.entry_size
+    common, top_k = (*tensors, spans, shape.scale, *sizes), 0 if selection is None else selection.shape[1]
+    launch(_query_grads, (programs,), *common, out, log_totals, deltas, dqueries, selection, top_k, **options)
+    if selection is not None:
+        return dqueries, dkeys.bfloat16(), deltas
+    options = tiling(shape, tile_for(_KEY_TILES, shape, dy.device), selects=False)
+    launch(_key_grads, (ragged_tiles(keys, spans, options["KEYS"]) * shape.kv,), *common, block, by_row, **options)
+    return dqueries, dkeys if by_row else _summed_by_row(dkeys, metadata.key_rows, len(entries)), deltas
 
 
 def sparse_attention_backward(

@@ -16,7 +16,7 @@ from temper.parallel.config import Degrees
 
 EXPERT_IMBALANCE = 1.5
 """Under expert parallelism, the busiest rank is taken to get this many times its share of a layer's tokens."""
-_MIX_ELEMENTS, _WAVE_ROWS, _SPARSE_SUMS, _ONE_PASS_DIM = 1 << 24, 4608, 8, 128
+_MIX_ELEMENTS, _WAVE_ROWS, _SPARSE_SUMS = 1 << 24, 4608, 8
 
 
 class Half(NamedTuple):
@@ -77,16 +77,15 @@ class LayerMemory:
         shape, sequence = mixer.shape, self.sequence
         queries, entry, output = shape.queries * shape.dim, shape.entry_size, shape.queries * shape.value_dim
         kept = 2 * output + 4 * shape.queries + 2 * entry * sequence * (sequence > 1)
-        # Every key has a gradient, which a GPU sums in fp32 twice.
-        working = 2 * (output + queries) + (12 if self.gpu else 4) * entry * sequence
+        # Every key has a gradient, which a GPU has in fp32 and in bf16 at once.
+        working = 2 * (output + queries) + (6 if self.gpu else 4) * entry * sequence
         if isinstance(mixer, MLAAttention):
             unabsorbed, latent = mixer.q_b_proj.shape
             kept += 2 * (queries + entry + mixer.o_proj.shape[1]) + 4 * (entry + latent * mixer.has_q_latent)
             kept += 0 if self.frozen else 2 * unabsorbed
         elif isinstance(mixer, GroupedQueryAttention):
             kept += 2 * (mixer.layout.width + mixer.qkv_proj.shape[0] * mixer.qk_norm + output * mixer.layout.gated)
-            has_sums = self.gpu and shape.dim <= _ONE_PASS_DIM and not mixer.is_sparse  # The queries', in fixed point.
-            working += max(6 * (mixer.qk_norm and not self.gpu), 4 * has_sums) * queries
+            working += 6 * (mixer.qk_norm and not self.gpu) * queries
         return Half(kept, max(working, self._gathered_inputs(mixer.o_proj)))
 
     def _linear(self, mixer: LinearAttention) -> Half:
