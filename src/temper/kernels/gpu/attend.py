@@ -65,11 +65,14 @@ _FOLDED_AT_ONCE = tl.constexpr(16)
 
 
 def _tile(shape: AttentionShape, device: torch.device, rows: int, spans: int) -> Tile:
-    """Decoding gets a lower tile, with the same blocks of keys and the same instruction."""
+    """Decoding gets the lowest tile, with the same blocks of keys.
+
+    On Hopper that takes another instruction, which rounds alike. The large Blackwells' is not known to.
+    """
     tall = tile_for(_TILES, shape, device)
     if rows * (shape.queries // shape.kv) > 2 * LEAST * spans or torch.cuda.get_device_capability(device)[0] == 10:
         return tall
-    return tall._replace(queries=64, warps=4) if tall.queries > 64 else tall
+    return tall._replace(queries=LEAST, warps=4 if shape.dim <= 256 else 8)
 
 
 def _split(rows: int, places: int, keys: int, chunk: int, row_size: int) -> tuple[int, int]:
