@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor, bfloat16
 
 from temper.kernels.gpu import quantized
-from temper.kernels.gpu.tiles import checked, cover, has_wide_tiles, launch, padded, ragged_tiles
+from temper.kernels.gpu.tiles import await_inputs, checked, cover, has_wide_tiles, launch, padded, ragged_tiles
 from temper.kernels.metadata import Grouping
 
 _TILES = (
@@ -90,6 +90,7 @@ def _grouped_linear(
     DEPTH: tl.constexpr,
 ) -> None:
     """Programs go through one matrix after another, so that its rows and weights are read from memory only once."""
+    await_inputs()
     across = tl.cdiv(width, COLUMNS)
     group, begin, end = _find_rows(firsts, count, tl.program_id(0) // across, ROWS, GROUPS)
     if begin >= end:
