@@ -457,7 +457,11 @@ def test_grouped_linear_and_mix_and_their_gradients_and_a_token_alone(sized, sma
         (experts.master.grad.view_as(w), w64.grad),
         (weights.grad, weights64.grad),
     )
-    assert kernels.grouped_linear(x[-1:], experts.stack, groups[-1:]).equal(outputs[-2:])
+    once, last = experts.master.grad.clone(), kernels.grouped_linear(x[-1:], experts.stack, groups[-1:])
+    assert last.equal(outputs[-2:])
+    last.backward(torch.ones_like(last))
+    added = groups[-1].cpu().bincount(minlength=count)[:, None, None] * x64[-1].detach().expand_as(w)
+    assert_close(FP32, (experts.master.grad.view_as(w), once.cpu().view_as(w) + added))
 
 
 def test_every_tile_of_the_grouped_product_gives_the_same_bits(sized, monkeypatch):

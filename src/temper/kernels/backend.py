@@ -110,8 +110,10 @@ class KernelBackend(Protocol):
     ) -> Tensor:
         """`low` has a row for each output. Its product with the same group's matrix of `up` is added unrounded."""
 
-    def grouped_weight_grad(self, dy: Tensor, x: Tensor, grouping: Grouping, out: Tensor) -> None:
-        """Writes each matrix's gradient into `out`, a view of fp32 [matrices, outputs, inputs]."""
+    def grouped_weight_grad(
+        self, dy: Tensor, x: Tensor, grouping: Grouping, out: Tensor, *, accumulate: bool = False
+    ) -> None:
+        """Writes each matrix's gradient into `out`, a view of fp32 [matrices, outputs, inputs], or adds it."""
 
     def route(
         self,

@@ -43,12 +43,13 @@ class GroupedWeight(Weight):
         """A view [matrices, outputs, inputs] of a stack, in a tensor of the master's shape."""
         raise NotImplementedError
 
-    def weight_grad(self, stack: MatrixStack, dy: Tensor, x: Tensor, grouping: Grouping) -> Tensor:
-        """The gradient for the master, given the gradient `dy` for `grouped_linear(x, stack, grouping)`."""
-        # The rows of the other stacks get zeros.
-        grad = (dy.new_zeros if self.stacks[1:] else dy.new_empty)(self.local_shape, dtype=torch.float32)
-        self.ops.grouped_weight_grad(dy, x, grouping, self.matrices(grad, stack.number))
-        return grad
+    def weight_grad(self, stack: MatrixStack, dy: Tensor, x: Tensor, grouping: Grouping) -> Tensor | None:
+        """What autograd gets for the master, given the gradient `dy` for `grouped_linear(x, stack, grouping)`."""
+        out, accumulate, for_autograd = self.gradient()
+        if self.stacks[1:] and not accumulate:
+            out.zero_()  # For the rows of the other stacks.
+        self.ops.grouped_weight_grad(dy, x, grouping, self.matrices(out, stack.number), accumulate=accumulate)
+        return for_autograd
 
     def _forms(self) -> list[PackedForm]:
         return [form._replace(stack=stack.number) for form in super()._forms() for stack in self.stacks]

@@ -111,7 +111,9 @@ class _ExpertsUp(Experts):
         super()._pack([torch.cat(list(parts)).bfloat16().float() * self._scale], form, out)
 
     def weight_grad(self, stack: MatrixStack, dy: Tensor, x: Tensor, grouping: Grouping) -> Tensor:
-        return super().weight_grad(stack, dy, x, grouping).mul_(self._scale)
+        grad = dy.new_empty(self.local_shape, dtype=torch.float32)
+        self.ops.grouped_weight_grad(dy, x, grouping, self.matrices(grad, stack.number))
+        return grad.mul_(self._scale)
 
 
 def attach(weights: Collection[Weight], config: LoraConfig) -> None:

@@ -46,18 +46,19 @@ def grouped_linear(
     return out
 
 
-def grouped_weight_grad(dy: Tensor, x: Tensor, grouping: Grouping, out: Tensor) -> None:
+def grouped_weight_grad(dy: Tensor, x: Tensor, grouping: Grouping, out: Tensor, *, accumulate: bool = False) -> None:
     (matrices, outputs, inputs), repeat = out.shape, len(dy) // max(1, len(x))
     owners = torch.arange(len(dy)) % matrices if grouping.ids is None else grouping.ids.flatten()
     rows_of = torch.split(owners.argsort(stable=True), owners.bincount(minlength=matrices).tolist())
     for rows, grad in zip(rows_of, out, strict=True):
         own_dy, own_x = dy[:, :outputs].index_select(0, rows), x[:, :inputs].index_select(0, rows // repeat)
         if not len(rows):
-            grad.zero_()
+            if not accumulate:
+                grad.zero_()
         elif grad.is_contiguous():
-            weight_grad(own_dy, own_x, grad)
+            weight_grad(own_dy, own_x, grad, accumulate=accumulate)
         else:
-            weight_grad(own_x, own_dy, grad.T)
+            weight_grad(own_x, own_dy, grad.T, accumulate=accumulate)
 
 
 def mix(outputs: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ from temper.engine.memory import step_bytes
 from temper.engine.pushed_processes import handoff_bytes
 from temper.engine.staging import receiving_bytes
 from temper.errors import InputError
-from temper.kernels import Experts, Matrix, Role, Weight
+from temper.kernels import Experts, LatentUp, Matrix, Role, Weight
 from temper.kernels.cpu import KEPT_LOGIT_BYTES
 from temper.machine import available_memory, gigabytes
 from temper.models.base import Model, Roles, is_projection, role_of, weights_of
@@ -42,6 +42,7 @@ _BF16: Sizes = dict.fromkeys(Role, 2)
 _GRADIENT: Sizes = {Role.TRAINED: 4}
 _LOGIT_BYTES, _GPU_HEAD_ROWS, _CPU_HEAD_ROWS = 10, 1024, 160
 _GPU_KEPT_LOGIT_BYTES = 1280 << 20
+_SUMMED_IN_PLACE = Matrix, Experts, LatentUp
 _UNDIVIDED = Degrees()
 CUDA_CONTEXT = 768 << 20
 """An allowance for what the driver keeps for one process on a GPU. It has not been measured."""
@@ -124,7 +125,7 @@ class TrainerMemory:
         trained = (
             weight for layer in actor.layers for weight in weights_of(layer) if role_of(weight, role) is Role.TRAINED
         )
-        apart = (weight for weight in trained if not (gpu and type(weight) is Matrix))  # Those are summed in place.
+        apart = (weight for weight in trained if not (gpu and type(weight) in _SUMMED_IN_PLACE))
         self._largest_gradient = 4 * max((weight.shape.numel() for weight in apart), default=0)
         outside = set(actor.weights()).difference(*map(weights_of, actor.layers))
         self._outside = Parameters.of(outside, role)
