@@ -294,7 +294,8 @@ def sparse_attention(
     sizes = row_stride(queries, bfloat16), cache.shape[1], shape.entry_size, top_k
     launch(_attend, (programs, ways), *tensors, *numbers, *sizes, **options)
     if partials is not None:
-        launch(_fold_partials, (len(partials),), partials, out, log_totals, slots, shape.value_dim, options["VALUES"])
+        folding = partials, out, log_totals, slots, shape.value_dim, options["VALUES"]
+        launch(_fold_partials, (len(partials),), *folding, maxnreg=128)  # Or few loads would be under way at once.
     return out
 
 
