@@ -1,6 +1,9 @@
-"""A launch that skips Triton's dispatch runs the binary that Triton would, with the same arguments."""
+"""How kernels are launched, which the interpreter does not show."""
 
+import ast
+import re
 from itertools import product
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -48,3 +51,12 @@ def test_a_form_that_has_run_is_launched_as_triton_launches_it(monkeypatch):
     monkeypatch.setattr(kernel, "run", None)
     tiles.launch(kernel, (1,), x, None, 1, 5, 0.25)
     assert calls[-1] == [1, 1, 1, 77, forms[0], 1, id(x), None, 1, 5, 0.25, 8]
+
+
+def test_a_kernel_that_starts_early_waits_before_anything_else():
+    sources = [path.read_text() for path in Path(tiles.__file__).parent.glob("*.py")]
+    launched = set(re.findall(r"\blaunch\(\s*(_\w+)", "".join(sources)))
+    functions = [one for source in sources for one in ast.parse(source).body if isinstance(one, ast.FunctionDef)]
+    early = [one for one in functions if "await_inputs()" in ast.unparse(one.body)]
+    firsts = {ast.unparse(one.body[bool(ast.get_docstring(one))]) for one in early}
+    assert firsts == {"await_inputs()"} and {one.name for one in early} <= launched

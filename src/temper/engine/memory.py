@@ -13,7 +13,7 @@ from temper.parallel.config import Degrees
 _GPU_OVERHEAD = 2 << 30
 """CUDA graphs, NCCL's buffers, the indexer's scores and fragmentation."""
 _LOGIT_BYTES = 16
-"""A logit, top-p's room for its rank, and a draft's logit, which is held twice for a moment."""
+"""A logit, top-p's room for its id, and a draft's logit, which is held twice for a moment."""
 
 
 class DeviceShare(NamedTuple):

@@ -44,8 +44,8 @@ def _bin(logits: tl.tensor, states: tl.tensor, BINS: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _size(logits: tl.tensor, states: tl.tensor, COUNTS: tl.constexpr) -> Any:
-    if COUNTS:
+def _size(logits: tl.tensor, states: tl.tensor, IS_TOP_K: tl.constexpr) -> Any:
+    if IS_TOP_K:
         return tl.where(logits > NEVER, 1.0, 0.0)
     return tl.exp((logits - _read(states, _PEAK)) * _read(states, _INVERSE))
 
@@ -64,7 +64,7 @@ def _begin(
     limits: tl.tensor,
     states: tl.tensor,
     counts: tl.tensor,
-    COUNTS: tl.constexpr,
+    IS_TOP_K: tl.constexpr,
     BINS: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -74,7 +74,7 @@ def _begin(
     row, inverse = tl.program_id(0), inverse_temperature(temperatures)
     peak, _, totals, moments = read_sums(sums, inverse, VOCAB, BLOCK, BLOCKS)
     limit, total = tl.load(limits + row), tl.sum(totals.to(tl.float64), 0)
-    if COUNTS:
+    if IS_TOP_K:
         is_cut, reach, enough = (limit > 0) & (limit < VOCAB), _TOP_K_REACH, limit.to(tl.float64)
     else:
         is_cut, enough = limit < 1, (limit.to(tl.float64) - tl.full((), 1e-7, tl.float64)) * total
@@ -98,7 +98,7 @@ def _tally(
     states: tl.tensor,
     tallies: tl.tensor,
     WAYS: tl.constexpr,
-    COUNTS: tl.constexpr,
+    IS_TOP_K: tl.constexpr,
     BINS: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -110,7 +110,7 @@ def _tally(
     own = tallies + tl.program_id(0) * WAYS * BLOCKS + tl.program_id(1)
     if (part > 0) & (_bin(block_peak(sums, BLOCKS), states, BINS) < first + (WAYS - 1) * part):
         block = load_block(logits, tl.program_id(1), VOCAB, BLOCK)[1]
-        bins, sizes = _bin(block, states, BINS), _size(block, states, COUNTS)
+        bins, sizes = _bin(block, states, BINS), _size(block, states, IS_TOP_K)
         for way in tl.static_range(WAYS - 1):  # A clamp and a product take fewer instructions than `tl.where`.
             tl.store(own + way * BLOCKS, tl.sum(tl.clamp(first + (way + 1) * part - bins, 0.0, 1.0) * sizes, 0))
     else:
@@ -166,12 +166,12 @@ def _gather(
 
 @triton.jit
 def _gathered(
-    logits: tl.tensor, ids: tl.tensor, states: tl.tensor, place: tl.tensor, count: tl.tensor, COUNTS: tl.constexpr
+    logits: tl.tensor, ids: tl.tensor, states: tl.tensor, place: tl.tensor, count: tl.tensor, IS_TOP_K: tl.constexpr
 ) -> Any:
     """The keys and sizes of some of a row's gathered tokens. Past their end, keys are below any token's."""
     own = tl.load(ids + place, mask=place < count, other=0)
     values = tl.load(logits + own, mask=place < count, other=NEVER)
-    return _key(values, own), (_size(values, states, COUNTS) * _ONE).to(tl.int64)
+    return _key(values, own), (_size(values, states, IS_TOP_K) * _ONE).to(tl.int64)
 
 
 @triton.jit
@@ -181,7 +181,7 @@ def _search(
     counts: tl.tensor,
     gathered: tl.tensor,
     bars: tl.tensor,
-    COUNTS: tl.constexpr,
+    IS_TOP_K: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -190,19 +190,19 @@ def _search(
     row, place = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     own, ids, count = logits + row * VOCAB, gathered + row * VOCAB, tl.load(counts + row)
     missing = tl.maximum((tl.load(_field(states, _ENOUGH)) - tl.load(_field(states, _BEFORE))) * _ONE, 1.0)
-    first_keys, first_sizes = _gathered(own, ids, states, place, count, COUNTS)  # Seldom are there more.
+    first_keys, first_sizes = _gathered(own, ids, states, place, count, IS_TOP_K)  # Seldom are there more.
     high = tl.max(first_keys, 0)
     low = tl.min(tl.where(place < count, first_keys, high), 0)
     for start in range(BLOCK, count, BLOCK):
-        keys = _gathered(own, ids, states, start + place, count, COUNTS)[0]
+        keys = _gathered(own, ids, states, start + place, count, IS_TOP_K)[0]
         low = tl.minimum(low, tl.min(tl.where(start + place < count, keys, high), 0))
         high = tl.maximum(high, tl.max(keys, 0))
-    from_low, above_high = count, 0
+    from_low, above_high = count, 0  # How many keys are at or above `low`, and above `high`.
     while from_low - above_high > 1:
         middle = low + (high - low + 1) // 2
         totals, tokens = tl.where(first_keys >= middle, first_sizes, 0), (first_keys >= middle).to(tl.int32)
         for start in range(BLOCK, count, BLOCK):
-            keys, sizes = _gathered(own, ids, states, start + place, count, COUNTS)
+            keys, sizes = _gathered(own, ids, states, start + place, count, IS_TOP_K)
             totals += tl.where(keys >= middle, sizes, 0)
             tokens += (keys >= middle).to(tl.int32)
         if tl.sum(totals, 0).to(tl.float64) >= missing:

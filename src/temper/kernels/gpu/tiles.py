@@ -54,12 +54,12 @@ def launch(kernel: Any, grid: Sequence[int], first: Any, /, *arguments: object, 
 def await_inputs() -> None:
     """From Hopper on, a kernel that calls this starts while the one before it still runs, and waits for that one here.
 
-    That is programmatic dependent launch, which closes the gap between two short kernels. The kernel itself must make
-    the call, in every program. Before the call it may write nothing, and read only weights.
+    That is programmatic dependent launch, which closes the gap between two short kernels. The call must be the first
+    statement of the kernel itself. The next kernel may start only after the wait, so that at most one sits idle.
     """
     if tl.target_info.cuda_capability_geq(9):
-        gdc_launch_dependents()
         gdc_wait()
+        gdc_launch_dependents()
 
 
 def has_wide_tiles(device: torch.device) -> bool:
