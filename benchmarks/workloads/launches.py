@@ -36,6 +36,11 @@ MODELS = {
 SEQUENCES, CONTEXT = 32, 4096
 _FREE = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "unsafe_split"}
 _WAITS = {"_local_scalar_dense", "bincount", "nonzero"}
+_TO_FP32 = {
+    torch.ops.aten.mm.dtype: torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.dtype_out: torch.ops.aten.addmm.out,
+}
+"""Products from bf16 to fp32, which only cuBLAS has."""
 
 
 class _Counting(TorchDispatchMode):
@@ -44,6 +49,8 @@ class _Counting(TorchDispatchMode):
         self.counts = Counter(triton=0, torch=0, waits=0)
 
     def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+        if op in _TO_FP32:
+            op, args = _TO_FP32[op], [one.float() for one in args if isinstance(one, torch.Tensor)]
         out, name = op(*args, **kwargs or {}), op.overloadpacket.__name__
         if "empty" in name:
             out.zero_()
