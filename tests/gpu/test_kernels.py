@@ -145,12 +145,12 @@ def test_heads_go_into_the_cache_as_store_kv_puts_them():
 @pytest.mark.parametrize("reads_twice", [False, True])
 def test_a_branch_sums_the_gradients_of_the_norm_and_of_the_stream(reads_twice):
     """With a second reader, the rounded gradient that the kernel leaves for the matmul is out of date."""
-    x, w, g, dy, donward = rand(19, 5), rand(70, 5), rand(70), rand(19, 70), torch.randn(19, 70)
+    x, w, g, dy, dstream = rand(19, 5), rand(70, 5), rand(70), rand(19, 70), torch.randn(19, 70)
     (x64, w64, g64), matrix, gain, [x] = exact(x, w, g), weight(w, GPU), weight(g, GPU), there(x)
     stream, stream64 = kernels.linear(x, matrix, fp32=True), x64 @ w64.T
     ours = 3 * reads_twice * stream if reads_twice else None, *kernels.branch_off(stream, gain, 1e-2)
     expected = 3 * stream64, functional.rms_norm(stream64, [70], g64, 1e-2), stream64
-    grads, first = (donward, dy, donward), not reads_twice
+    grads, first = (dstream, dy, dstream), not reads_twice
     torch.autograd.backward(ours[first:], [grad.to(GPU) for grad in grads[first:]])
     torch.autograd.backward(expected[first:], [grad.double() for grad in grads[first:]])
     assert_close(BF16, (x.grad, x64.grad), (matrix.master.grad, w64.grad), (gain.master.grad, g64.grad))

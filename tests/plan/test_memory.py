@@ -9,6 +9,7 @@ import pytest
 from benchmarks.workloads.fake_rank import random_episodes, trace_step
 from benchmarks.workloads.published import GLM_5_2, QWEN3_30B_A3B
 from temper.errors import InputError
+from temper.kernels.gpu import HEAD_ROWS, KEPT_LOGIT_BYTES
 from temper.models.families import parse_config
 from temper.parallel.config import Degrees
 from temper.plan.flops import ModelFlops
@@ -21,7 +22,7 @@ from temper.run.build.activations import layer_bytes
 from temper.run.build.degrees import TrainerFit
 from temper.run.build.fit import lay_out_ranks
 from temper.run.build.layer_memory import EXPERT_IMBALANCE
-from temper.run.build.memory import TEACHER, EngineRank, TrainerMemory
+from temper.run.build.memory import _GPU_HEAD_ROWS, _GPU_KEPT_LOGIT_BYTES, TEACHER, EngineRank, TrainerMemory
 from temper.run.build.models import open_model
 from temper.train.config import TrainerConfig
 
@@ -71,6 +72,11 @@ def test_the_plan_is_within_a_tenth_of_a_trace(tmp_path, config, ranks, degrees,
         )
         assert 2 * sharding == pytest.approx(trace.sent["allgather"] + trace.sent["reduce_scatter"], rel=0.25)
         assert 1 <= trace.sent["alltoall"] / (2 * passes * own * exchanged) * 1.1 <= EXPERT_IMBALANCE
+
+
+def test_the_plan_has_the_gpu_back_ends_sizes_of_the_head():
+    """It repeats them, so that it needs no Triton."""
+    assert (_GPU_HEAD_ROWS, _GPU_KEPT_LOGIT_BYTES) == (HEAD_ROWS, KEPT_LOGIT_BYTES)
 
 
 def test_a_layer_of_qwen3_keeps_what_paper_gives():

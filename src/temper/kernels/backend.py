@@ -139,9 +139,9 @@ class KernelBackend(Protocol):
     def rms_norm_backward(self, dy: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]: ...
 
     def branch_off_backward(
-        self, dy: Tensor, donward: Tensor, x: Tensor, gain: Tensor, eps: float
+        self, dy: Tensor, dstream: Tensor, x: Tensor, gain: Tensor, eps: float
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """`rms_norm_backward`, with `donward` added to the gradient for `x`. Its rounding may follow that."""
+        """`rms_norm_backward`, with `dstream` added to the gradient for `x`. Its rounding may follow that."""
 
     def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 
@@ -154,7 +154,7 @@ class KernelBackend(Protocol):
         """height * sigmoid(steepness * x) + floor, in fp32."""
 
     def rope(self, x: Tensor, cos_sin: Tensor, rotation: Rotation, direction: float) -> Tensor:
-        """Direction -1 is the backward pass."""
+        """A row is whole heads. Direction -1 is the backward pass."""
 
     def store_rows(self, rows: Tensor, metadata: AttentionMetadata, cache: Tensor) -> None:
         """Copy each token's row to its slot of `cache`."""

@@ -160,10 +160,12 @@ class _TokenLogprobs(Function):
         dy = torch.zeros_like(temperatures) if dlogprobs is None else dlogprobs
         if dentropies is not None and any(ctx.top_p_sets):
             ctx.kept = None  # They were restricted, and the entropy is over all tokens.
+        masked_rows = sum(map(len, ctx.kept or ()))
 
         def dlogits(rows: slice, scores: Tensor) -> Tensor:
             grads = None if dentropies is None else entropy_grads(dentropies[rows], scores, ctx.temperature)
-            _mask(scores, ctx.bitmaps[rows.start])
+            if rows.start >= masked_rows:
+                _mask(scores, ctx.bitmaps[rows.start])
             if grads is None:
                 inputs = scores, temperatures[rows], tokens[rows], normalizers[rows]
                 return on(dy).log_softmax_backward(dy[rows].contiguous(), *inputs)

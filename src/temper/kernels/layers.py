@@ -250,8 +250,8 @@ class _BranchOff(Function):
         return on(stream).rms_norm(stream, gain, eps), stream
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, donward: Tensor) -> tuple[Tensor | None, ...]:
-        grads = dy.contiguous(), donward.contiguous()
+    def backward(ctx: Any, dy: Tensor, dstream: Tensor) -> tuple[Tensor | None, ...]:
+        grads = dy.contiguous(), dstream.contiguous()
         dx, rounded, dgain = on(dy).branch_off_backward(*grads, ctx.saved_tensors[0], ctx.gain, ctx.eps)
         vars(dx)["rounded"] = rounded, dx._version
         return wanted_grads(ctx, dx, dgain)

@@ -201,7 +201,10 @@ class Weight(nn.Module):
         return out
 
     def gradient(self) -> Gradient:
-        """`torch.autograd.grad` must leave `.grad` alone. It is told from `backward` as torch's checkpoints do it."""
+        """Where a backward pass is to put the master's gradient: in `.grad`, which this may make, or in a new tensor.
+
+        `torch.autograd.grad` must leave `.grad` alone. It is told from `backward` as torch's checkpoints do it.
+        """
         master = self.master
         assert master is not None
         in_place = self.ops.SUMS_IN_PLACE and torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]

@@ -133,10 +133,10 @@ def rms_norm_backward(dy: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[
 
 
 def branch_off_backward(
-    dy: Tensor, donward: Tensor, x: Tensor, gain: Tensor, eps: float
+    dy: Tensor, dstream: Tensor, x: Tensor, gain: Tensor, eps: float
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     dx, dgain = rms_norm_backward(dy, x, gain, eps)
-    return dx.add_(donward), None, dgain
+    return dx.add_(dstream), None, dgain
 
 
 def rope(x: Tensor, cos_sin: Tensor, rotation: Rotation, direction: float) -> Tensor:

@@ -84,6 +84,7 @@ def _prepare_heads(
     """A program takes some heads of one token, whose projections have PROJECTED_KV heads after the queries and gates.
 
     After the `rows` come programs for the slots of the cache, each of which computes its keys and values for itself.
+    In training, a row of a shared prefix fills a slot of each sequence that has it.
     """
     await_inputs()
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS

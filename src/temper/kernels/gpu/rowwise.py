@@ -47,7 +47,7 @@ def _norm(
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm_backward(
     dy: tl.tensor,
-    donward: tl.tensor,
+    dstream: tl.tensor,
     x: tl.tensor,
     gain: tl.tensor,
     dx: tl.tensor,
@@ -68,7 +68,7 @@ def _rms_norm_backward(
         row = (start + tl.arange(0, ROWS))[:, None]
         at, inside = row.to(tl.int64) * WIDTH + column[None, :], (row < rows) & (column < WIDTH)[None, :]
         values, grad = tl.load(x + at, mask=inside, other=0.0), tl.load(dy + at, mask=inside, other=0.0).to(tl.float32)
-        total = 0.0 if donward is None else tl.load(donward + at, mask=inside, other=0.0)
+        total = 0.0 if dstream is None else tl.load(dstream + at, mask=inside, other=0.0)
         scale = _inverse_rms(values, eps, WIDTH)
         through_gain = grad * values * scale
         gain_grad += through_gain
@@ -153,11 +153,11 @@ def layer_norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 
 def _norm_grads(
-    dy: Tensor, donward: Tensor | None, x: Tensor, gain: Tensor, eps: float, rounded: Tensor | None
+    dy: Tensor, dstream: Tensor | None, x: Tensor, gain: Tensor, eps: float, rounded: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     (tiles, _), options = row_tiles(*x.shape, whole_rows=True)
     dx, gain_grads = torch.empty_like(x), x.new_empty(cover(tiles, _BACKWARD_TILES), x.shape[1])
-    tensors = checked(dy, bfloat16), donward, checked(x, float32), gain, dx, rounded, gain_grads
+    tensors = checked(dy, bfloat16), dstream, checked(x, float32), gain, dx, rounded, gain_grads
     launch(_rms_norm_backward, (len(gain_grads),), *tensors, len(x), eps, _BACKWARD_TILES, **options)
     return dx, gain_grads.sum(0)
 
@@ -167,9 +167,9 @@ def rms_norm_backward(dy: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[
 
 
 def branch_off_backward(
-    dy: Tensor, donward: Tensor, x: Tensor, gain: Tensor, eps: float
+    dy: Tensor, dstream: Tensor, x: Tensor, gain: Tensor, eps: float
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    dx, dgain = _norm_grads(dy, checked(donward, float32), x, gain, eps, rounded := torch.empty_like(dy))
+    dx, dgain = _norm_grads(dy, checked(dstream, float32), x, gain, eps, rounded := torch.empty_like(dy))
     return dx, rounded, dgain
 
 

@@ -61,9 +61,9 @@ def activations(
         )
 
     in_attention = peak(each.mixers)
-    if gpu and model.indexer:  # It scores only so many pairs at a time.
+    if gpu and model.indexer:  # It scores only so many pairs at a time, and has as much room again for the best.
         pairs = tokens * tokens * memory.sequence // (model.indexer.index_kpool or 1)
-        in_attention = max(in_attention, tokens * max(each.mixers.values()) + 4 * min(pairs, _INDEX_SCORES))
+        in_attention = max(in_attention, tokens * max(each.mixers.values()) + 4 * min(2 * pairs, _INDEX_SCORES))
     return Activations(tokens * each.at_head, peak(each.mlps), in_attention)
 
 

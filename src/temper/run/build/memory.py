@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
+from temper.algorithms.base import RlConfig
 from temper.algorithms.sao import SaoConfig
 from temper.engine.cache_layout import CacheLayout, CacheSize
 from temper.engine.memory import step_bytes
@@ -206,10 +207,11 @@ class TrainerMemory:
         bitmaps = tokens * vocab // 8 if self.recipe.rollout.sampling.truncates else 0
         if not self.gpu:
             return _LOGIT_BYTES * vocab * _CPU_HEAD_ROWS + min(KEPT_LOGIT_BYTES, 4 * vocab * tokens) + bitmaps
-        room = _GPU_KEPT_LOGIT_BYTES // (4 * vocab)
-        if tokens <= room:
-            return 4 * vocab * (tokens + min(tokens, _GPU_HEAD_ROWS)) + bitmaps
-        return vocab * (4 * (room - room % _GPU_HEAD_ROWS) + _LOGIT_BYTES * min(tokens, _GPU_HEAD_ROWS)) + bitmaps
+        room, algorithm = _GPU_KEPT_LOGIT_BYTES // (4 * vocab), self.recipe.algorithm
+        kept, at_hand = (tokens, 4) if tokens <= room else (room - room % _GPU_HEAD_ROWS, _LOGIT_BYTES)
+        if self.recipe.distill.form != "sampled" or (isinstance(algorithm, RlConfig) and algorithm.entropy_coef):
+            at_hand += 6  # These losses work on whole rows in fp32.
+        return vocab * (4 * kept + at_hand * min(tokens, _GPU_HEAD_ROWS)) + bitmaps
 
     def _reducing(self, unit: Parameters, ranks: int, degrees: Degrees) -> int:
         """A gradient and FSDP2's copy of it. gloo copies it again, as does FSDP2 for a part that no rank shares."""
