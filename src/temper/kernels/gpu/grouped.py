@@ -4,7 +4,6 @@ As in `products`, an output has one accumulator, which takes 16 products at a ti
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -12,6 +11,7 @@ import triton.language as tl
 from torch import Tensor, bfloat16
 
 from temper.kernels.gpu import quantized
+from temper.kernels.gpu.product_tiles import add_product, find_rows, is_hopper
 from temper.kernels.gpu.tiles import await_inputs, checked, cover, has_wide_tiles, launch, padded, ragged_tiles
 from temper.kernels.metadata import Grouping
 
@@ -28,8 +28,7 @@ _RANKS = tl.constexpr(16)
 
 
 def usable_tiles(device: torch.device) -> Sequence[dict[str, int]]:
-    is_hopper = torch.cuda.get_device_capability(device)[0] == 9
-    return (*_TILES, _FEW_ROWS) if is_hopper else _TILES if has_wide_tiles(device) else _TILES[1:]
+    return (*_TILES, _FEW_ROWS) if is_hopper(device) else _TILES if has_wide_tiles(device) else _TILES[1:]
 
 
 def _tiling(device: torch.device, rows: int, width: int, matrices: int) -> dict[str, int]:
@@ -37,31 +36,6 @@ def _tiling(device: torch.device, rows: int, width: int, matrices: int) -> dict[
     *larger, smallest = usable_tiles(device)
     fits = (one for one in larger if 2 * rows > one["ROWS"] * matrices and 2 * width > one["COLUMNS"])
     return next(fits, smallest)
-
-
-@triton.jit
-def _find_rows(firsts: tl.tensor, count: tl.tensor, number: tl.tensor, ROWS: tl.constexpr, GROUPS: tl.constexpr) -> Any:
-    """Whose tile `number` is, and where in the order it begins and the group ends. An empty group has no tile."""
-    each = tl.minimum(tl.arange(0, GROUPS), count)
-    tiles = tl.cdiv(tl.load(firsts + tl.minimum(each + 1, count)) - tl.load(firsts + each), ROWS)
-    is_before = tl.cumsum(tiles, 0) <= number
-    group = tl.minimum(tl.sum(is_before.to(tl.int32)), count - 1)
-    begin = tl.load(firsts + group) + (number - tl.sum(tl.where(each < group, tiles, 0))) * ROWS
-    return group, begin, tl.load(firsts + group + 1)
-
-
-@triton.jit
-def _add_product(sums: tl.tensor, left: tl.tuple, right: tl.tuple, depth: tl.tensor, DEPTH: tl.constexpr) -> Any:
-    """Each side is where its vectors begin, which of them exist, and the step along one."""
-    k = tl.arange(0, DEPTH)[None, :]
-    a, b = left[0][:, None] + k * left[2], right[0][:, None] + k * right[2]
-    for start in range(0, depth, DEPTH):
-        rows = tl.load(a, mask=left[1][:, None] & (k < depth - start), other=0.0)
-        columns = tl.load(b, mask=right[1][:, None] & (k < depth - start), other=0.0)
-        sums = tl.dot(rows, tl.trans(columns), sums)
-        a += DEPTH * left[2]
-        b += DEPTH * right[2]
-    return sums
 
 
 @triton.jit(do_not_specialize=["count", "repeat"])
@@ -92,7 +66,7 @@ def _grouped_linear(
     """Programs go through one matrix after another, so that its rows and weights are read from memory only once."""
     await_inputs()
     across = tl.cdiv(width, COLUMNS)
-    group, begin, end = _find_rows(firsts, count, tl.program_id(0) // across, ROWS, GROUPS)
+    group, begin, end = find_rows(firsts, count, tl.program_id(0) // across, ROWS, GROUPS)
     if begin >= end:
         return
     has_row, column = begin + tl.arange(0, ROWS) < end, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
@@ -101,11 +75,11 @@ def _grouped_linear(
     matrix = weights + group.to(tl.int64) * matrix_stride + column * weight_stride, has_column, weight_step
     SWAPS: tl.constexpr = ROWS < 64  # The left operand of wgmma has 64 rows.
     sums = tl.zeros((COLUMNS, ROWS) if SWAPS else (ROWS, COLUMNS), tl.float32)
-    sums = _add_product(sums, matrix if SWAPS else inputs, inputs if SWAPS else matrix, depth, DEPTH)
+    sums = add_product(sums, matrix if SWAPS else inputs, inputs if SWAPS else matrix, depth, DEPTH)
     if low is not None:
         inputs = low + row.to(tl.int64) * rank, has_row, 1
         up = ups + (group.to(tl.int64) * width + column) * rank, has_column, 1
-        sums = _add_product(sums, up if SWAPS else inputs, inputs if SWAPS else up, rank, _RANKS)
+        sums = add_product(sums, up if SWAPS else inputs, inputs if SWAPS else up, rank, _RANKS)
     result = tl.trans(sums) if SWAPS else sums
     if biases is not None:
         result += tl.load(biases + group * width + column, mask=has_column, other=0.0)[None, :]

@@ -44,6 +44,31 @@ def corner(number: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.conste
 
 
 @triton.jit
+def find_rows(firsts: tl.tensor, count: tl.tensor, number: tl.tensor, ROWS: tl.constexpr, GROUPS: tl.constexpr) -> Any:
+    """Whose tile `number` is, and where in the order it begins and the group ends. An empty group has no tile."""
+    each = tl.minimum(tl.arange(0, GROUPS), count)
+    tiles = tl.cdiv(tl.load(firsts + tl.minimum(each + 1, count)) - tl.load(firsts + each), ROWS)
+    is_before = tl.cumsum(tiles, 0) <= number
+    group = tl.minimum(tl.sum(is_before.to(tl.int32)), count - 1)
+    begin = tl.load(firsts + group) + (number - tl.sum(tl.where(each < group, tiles, 0))) * ROWS
+    return group, begin, tl.load(firsts + group + 1)
+
+
+@triton.jit
+def add_product(sums: tl.tensor, left: tl.tuple, right: tl.tuple, depth: tl.tensor, DEPTH: tl.constexpr) -> Any:
+    """Each side is where its vectors begin, which of them exist, and the step along one."""
+    k = tl.arange(0, DEPTH)[None, :]
+    a, b = left[0][:, None] + k * left[2], right[0][:, None] + k * right[2]
+    for start in range(0, depth, DEPTH):
+        rows = tl.load(a, mask=left[1][:, None] & (k < depth - start), other=0.0)
+        columns = tl.load(b, mask=right[1][:, None] & (k < depth - start), other=0.0)
+        sums = tl.dot(rows, tl.trans(columns), sums)
+        a += DEPTH * left[2]
+        b += DEPTH * right[2]
+    return sums
+
+
+@triton.jit
 def halves(sums: tl.tensor) -> Any:
     """The left and the right columns of a tile."""
     return tl.split(tl.permute(tl.reshape(sums, (sums.shape[0], 2, sums.shape[1] // 2)), (0, 2, 1)))

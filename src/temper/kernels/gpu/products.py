@@ -35,7 +35,7 @@ _HOPPER_TILES = (
     _tile(16, 16, 256, 2, 6),
 )
 """A few rows take narrow tiles, so that all cores read weights, and deep blocks, so that many bytes are on their way.
-Tiles with no side of 64 get mma.sync, which on Hopper rounds as wgmma does."""
+Tiles with no side of 64 get mma.sync, which on Hopper must round as wgmma does. A test on the GPU checks that."""
 _OTHER_TILES = (_LARGEST, _tile(128, 128, 64, 8, 3), _tile(64, 128, 64, 4, 4), _tile(64, 32, 64, 4, 6))
 """All have at least 64 rows, below which Blackwell would change to another instruction."""
 _PART = tl.constexpr(64)
@@ -132,7 +132,8 @@ def _persistent_linear(
 
 
 def _suits_tma(matrix: Tensor) -> bool:
-    return matrix.storage_offset() * matrix.itemsize % 16 == matrix.stride(0) * matrix.itemsize % 16 == 0
+    is_aligned = matrix.storage_offset() * matrix.itemsize % 16 == matrix.stride(0) * matrix.itemsize % 16 == 0
+    return is_aligned and matrix.stride(0) >= matrix.shape[1]
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> Tensor:

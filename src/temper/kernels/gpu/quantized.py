@@ -17,8 +17,17 @@ import triton.language as tl
 from torch import Tensor, bfloat16
 
 from temper.kernels import quantization
-from temper.kernels.gpu.product_tiles import Tiling, choose, corner, count_tiles, is_hopper, store_sums
-from temper.kernels.gpu.tiles import await_inputs, cover, launch, owner, ragged_tiles
+from temper.kernels.gpu.product_tiles import (
+    Tiling,
+    add_product,
+    choose,
+    corner,
+    count_tiles,
+    find_rows,
+    is_hopper,
+    store_sums,
+)
+from temper.kernels.gpu.tiles import await_inputs, cover, launch, padded, ragged_tiles
 from temper.kernels.metadata import FP8, LARGEST_CODE, SCALE_BLOCK
 
 _BLOCK = tl.constexpr(SCALE_BLOCK)
@@ -176,7 +185,7 @@ def _quantized_linear(
     store_sums(sums, bias, residual, out, rows, outputs, top, left)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "repeat"])
 def _quantized_grouped_linear(
     x: tl.tensor,
     weights: tl.tensor,
@@ -193,30 +202,32 @@ def _quantized_grouped_linear(
     ups: tl.tensor,
     rank: tl.tensor,
     biases: tl.tensor,
+    GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    group, start = owner(firsts, count, tl.program_id(0), 1, 1, ROWS)
-    begin, end = tl.load(firsts + group) + start, tl.load(firsts + group + 1)
-    if begin < end:
-        place, column = begin + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        row, has_column = tl.load(order + tl.minimum(place, end - 1)), column < outputs
-        weight = _own_matrix(weights, group, weight_height, width)
-        source, has_row = row // repeat, place < end
-        sums = _block_product(x, x_height, source, has_row, weight, weight_height, column, width, BLOCKS, STAGES)
-        if low is not None:  # An adapter stays bf16.
-            lows, up = low + row.to(tl.int64) * rank, ups + (group.to(tl.int64) * outputs + column) * rank
-            for first in range(0, rank, _RANK_STEP):
-                k = first + tl.arange(0, _RANK_STEP)
-                a = tl.load(lows[:, None] + k[None, :], mask=k[None, :] < rank, other=0.0)
-                b = tl.load(up[None, :] + k[:, None], mask=has_column[None, :] & (k[:, None] < rank), other=0.0)
-                sums = tl.dot(a, b, sums)
-        if biases is not None:
-            sums += tl.load(biases + group * outputs + column, mask=has_column, other=0.0)[None, :]
-        inside = has_row[:, None] & has_column[None, :]
-        tl.store(out + row.to(tl.int64)[:, None] * outputs + column[None, :], sums, mask=inside)
+    await_inputs()
+    across = tl.cdiv(outputs, COLUMNS)
+    group, begin, end = find_rows(firsts, count, tl.program_id(0) // across, ROWS, GROUPS)
+    if begin >= end:
+        return
+    has_row, column = begin + tl.arange(0, ROWS) < end, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    row, has_column = tl.load(order + begin + tl.arange(0, ROWS), mask=has_row, other=0), column < outputs
+    weight = _own_matrix(weights, group, weight_height, width)
+    sums = _block_product(x, x_height, row // repeat, has_row, weight, weight_height, column, width, BLOCKS, STAGES)
+    if low is not None:  # An adapter stays bf16.
+        inputs = low + row.to(tl.int64) * rank, has_row, 1
+        up = ups + (group.to(tl.int64) * outputs + column) * rank, has_column, 1
+        if ROWS < 64:
+            sums = add_product(sums.T, up, inputs, rank, _RANK_STEP).T
+        else:
+            sums = add_product(sums, inputs, up, rank, _RANK_STEP)
+    if biases is not None:
+        sums += tl.load(biases + group * outputs + column, mask=has_column, other=0.0)[None, :]
+    at = row.to(tl.int64)[:, None] * outputs + column[None, :]
+    tl.store(out + at, sums, mask=has_row[:, None] & has_column[None, :])
 
 
 def new_packed(rows: int, columns: int, *count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -299,9 +310,8 @@ def grouped_linear(
     (inputs, sizes), count = _inputs_for(packed, x), len(packed)
     out = x.new_empty(len(order), outputs)
     tiling = _tiling(out, count)
-    grid = ragged_tiles(len(order), count, tiling["ROWS"]) if len(x) else 0, cover(outputs, tiling["COLUMNS"])
+    tiles = min(len(order), ragged_tiles(len(order), count, tiling["ROWS"])) * cover(outputs, tiling["COLUMNS"])
     counts, update = (count, len(order) // max(len(x), 1), outputs), (low, up, 0 if low is None else low.shape[1])
-    launch(
-        _quantized_grouped_linear, grid, inputs, packed, order, firsts, out, *counts, *sizes, *update, biases, **tiling
-    )
+    arguments = packed, order, firsts, out, *counts, *sizes, *update, biases, padded(count, 256)
+    launch(_quantized_grouped_linear, (tiles,), inputs, *arguments, **tiling)
     return out
