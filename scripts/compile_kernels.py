@@ -64,9 +64,12 @@ def grouping_of(rows, matrices):
     return Grouping(None, int32(rows), int32(matrices + 1))
 
 
-def delta_call(rows, sequences, dim, *, trains):
-    """KDA's arguments. The trainer is a rank with some of the heads, whose inputs are columns of one matrix."""
-    shape, each = DeltaShape(*[3 if trains else 64] * 2, dim, dim, 4, True, -5.0), rows // sequences
+def delta_call(rows, sequences, dim, *, trains, per_channel=True):
+    """The trainer is a rank with some of the heads, whose inputs are columns of one matrix."""
+    shape, each = (
+        DeltaShape(*[3 if trains else 64] * 2, dim, dim, 4, per_channel, -5.0 * per_channel),
+        rows // sequences,
+    )
     spans, widths = (
         [Span(each, each, range(pages_for(each)), states={})] * sequences,
         [sum(shape.channels), shape.decays, shape.value_heads],
@@ -110,6 +113,8 @@ def forward(rows, sequences, delta_dim, vocab, *, trains):
     yield "mix_streams", partial(gpu.mix_streams, fp32(rows, 4 * 4096), fp32(rows, 4096), fp32(rows, 20), 4, 4096)
     pages = None if trains else bf16(9, 4096)
     yield "delta_rule", partial(gpu.delta_rule, *delta_call(rows, sequences, delta_dim, trains=trains), pages)
+    by_head = delta_call(rows, sequences, delta_dim, trains=trains, per_channel=False)
+    yield "delta_rule, a decay for each head", partial(gpu.delta_rule, *by_head, pages)
     yield "gated_norm", partial(gpu.gated_norm, bf16(rows, 2048), qkv[:, :2048], gain, 1e-6, True)
     yield "route", partial(gpu.route, fp32(rows, 256), fp32(256), routing, forced, fp32(256))
     yield "mix", partial(gpu.mix, bf16(8 * rows, 6144), fp32(rows, 8), fp32(rows, 6144))
@@ -137,6 +142,10 @@ def others(delta_dim, vocab, rows=2048):
     for outputs in (4096, 16):
         grads = bf16(8 * tokens, outputs), inputs, grouping, fp32(256, outputs, 6144)
         yield f"experts' weight_grad, {outputs} outputs", partial(gpu.grouped_weight_grad, *grads)
+        yield (
+            f"experts' weight_grad, {outputs} outputs, added",
+            partial(gpu.grouped_weight_grad, *grads, accumulate=True),
+        )
     yield "mix_backward", partial(gpu.mix_backward, fp32(rows, 6144), bf16(8 * rows, 6144), fp32(rows, 8))
     by_head = bf16(64 * rows, 256), grouping_of(64 * rows, 64)
     yield "heads_backward", partial(gpu.grouped_linear, *by_head, bf16(64, 256, 512).mT, 512, 256)
@@ -163,6 +172,8 @@ def others(delta_dim, vocab, rows=2048):
         "delta_backward",
         partial(gpu.delta_rule_backward, bf16(rows, 3 * delta_dim), *delta_call(rows, 2, delta_dim, trains=True)),
     )
+    by_head = bf16(rows, 3 * delta_dim), *delta_call(rows, 2, delta_dim, trains=True, per_channel=False)
+    yield "delta_backward, a decay for each head", partial(gpu.delta_rule_backward, *by_head)
     yield "gated_norm_backward", partial(gpu.gated_norm_backward, x, x, x, fp32(128), 1e-6, True)
     yield (
         "head_backward",

@@ -11,7 +11,7 @@ import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 import torch.distributed as dist
@@ -178,6 +178,7 @@ def _standing_in(tracer, config, imbalance):
             *((module, "launch", lambda *_, **__: None) for module in launchers if hasattr(module, "launch")),
             (backend, "cpu", gpu),
             (torch.cuda, "get_device_capability", lambda _: (9, 0)),
+            (torch.cuda, "get_device_properties", lambda _: Mock(multi_processor_count=132)),
             (runtime, "IS_BUILT", False),
             (Checkpoint, "tensors", _NoTensors(config)),
             (TieredStore, "reserve", on_host),

@@ -1,8 +1,8 @@
 """The gated delta rule's gradient, a wave of spans at a time, from the last wave to the first.
 
 The states of a wave's chunks are computed again from those that the forward pass kept. A scan then carries the state's
-gradient backwards, and adds it to the slot from which each span ran. After that, all chunks are independent. No sum is
-atomic, so the result repeats to the bit.
+gradient backwards, and adds it to the slot from which each span ran. After that, all chunks are independent. No two
+programs add to one place, so the result repeats to the bit.
 """
 
 from functools import reduce
@@ -88,7 +88,7 @@ def _delta_scan_backward(
             grad = tl.dot((dout.to(tl.float32) * faded).to(tl.bfloat16), queries, grad * fade)
             grad = tl.dot((-dvalues * faded).to(tl.bfloat16), readers, grad)
         slot = dstates + (tl.load(state_reads + span).to(tl.int64) * heads + head) * STATE + places
-        tl.store(slot, tl.load(slot, mask=inside & (first >= ROWS)) + grad, mask=inside & (first >= ROWS))
+        tl.atomic_add(slot, grad, mask=inside & (first >= ROWS), sem="relaxed")
         tl.debug_barrier()
 
 
