@@ -10,8 +10,8 @@ from torch import Tensor, bfloat16, float32
 
 from temper.kernels.delta_table import CHUNK, DeltaInputs, DeltaShape, ScanTable
 from temper.kernels.gpu.delta_chunk import Chunks, make_chunks
-from temper.kernels.gpu.delta_tiles import ROWS, WAVE, Wave, block, sizes, tile_rows
-from temper.kernels.gpu.tiles import await_inputs, checked, launch, load_columns, read_span, row_stride, row_tiles, tile
+from temper.kernels.gpu.delta_tiles import ROWS, WAVE, Wave, block, in_steps, sizes, tile_rows
+from temper.kernels.gpu.tiles import await_inputs, checked, launch, load_columns, read_span, row_tiles, tile
 
 SCAN = {"COLUMNS": 64, "AHEAD": 3, "num_warps": 4}
 WAVE_ROWS = 4096
@@ -159,7 +159,7 @@ def delta_rule(
     return out
 
 
-@triton.jit(do_not_specialize=["count", "gates", "gate_stride"])
+@triton.jit(do_not_specialize=["count", "steps"])
 def _gated_norm(
     x: tl.tensor,
     gates: tl.tensor,
@@ -169,7 +169,8 @@ def _gated_norm(
     dgates: tl.tensor,
     gain_grads: tl.tensor,
     count: tl.tensor,
-    gate_stride: tl.tensor,
+    steps: tl.tensor,
+    STEP: tl.constexpr,
     eps: tl.tensor,
     HEADS: tl.constexpr,
     SILU: tl.constexpr,
@@ -182,9 +183,8 @@ def _gated_norm(
     row, column, inside = tile(count, WIDTH, ROWS, COLUMNS)
     at, weight = row * WIDTH + column, tl.load(gain + column, mask=column < WIDTH, other=0.0)
     own = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
-    gate = tl.load(gates + row // HEADS * gate_stride + row % HEADS * WIDTH + column, mask=inside, other=0.0).to(
-        tl.float32
-    )
+    gates += row // HEADS * (steps * STEP) + row % HEADS * WIDTH
+    gate = tl.load(gates + column, mask=inside, other=0.0).to(tl.float32)
     scale, opening = tl.rsqrt(tl.sum(own * own, 1) / WIDTH + eps)[:, None], tl.sigmoid(gate)
     normed, factor = own * scale, gate * opening if SILU else opening
     if dy is None:
@@ -203,7 +203,8 @@ def _norm(x: Tensor, gates: Tensor, gain: Tensor, eps: float, silu: bool, dy: Te
     count, out = x.numel() // len(gain), x.new_empty(x.shape)
     grid, options = row_tiles(count, len(gain), whole_rows=True)
     grads = (None, None) if dy is None else (x.new_empty(x.shape), x.new_empty(grid[0], len(gain), dtype=float32))
-    numbers = count, row_stride(gates, bfloat16), eps, x.shape[1] // len(gain), silu
+    gates, *stride = in_steps(gates, len(gain))
+    numbers = count, *stride, eps, x.shape[1] // len(gain), silu
     launch(_gated_norm, grid, checked(x, bfloat16), gates, gain, out, dy, *grads, *numbers, **options)
     return out, *grads
 

@@ -239,6 +239,8 @@ def _through_rule(
     scan(chunks, shape, table._replace(trees=None), wave, states, updates, chunk_states)
     dheads = dy.new_empty(len(updates), heads * (2 * shape.key_dim + shape.value_dim))
     tables = table.spans, table.state_reads, table.state_writes, table.trees, *wave[:3], shape.key_heads
+    if torch.cuda.get_device_capability(dy.device)[0] == 10:  # Blackwell's form needs more registers.
+        options["num_warps"] = 8
     launch(_delta_scan_backward, grid, *chunks, *tables, dy, dstates, chunk_grads, dheads, **options)
 
     arguments, options = gating(inputs, shape)

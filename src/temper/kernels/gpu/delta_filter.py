@@ -3,13 +3,11 @@
 A program has 16 rows of one head of the queries, the keys or the values.
 """
 
-import math
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor, bfloat16, float32
+from torch import Tensor, float32
 
 from temper.kernels.delta_table import CHUNK, DeltaInputs, DeltaShape, ScanTable
 from temper.kernels.gpu.delta_tiles import (
@@ -18,6 +16,7 @@ from temper.kernels.gpu.delta_tiles import (
     Wave,
     find_chunk,
     grad_rows,
+    in_steps,
     load_and_keep,
     load_input,
     paging,
@@ -25,7 +24,7 @@ from temper.kernels.gpu.delta_tiles import (
     sizes,
     tile_rows,
 )
-from temper.kernels.gpu.tiles import await_inputs, checked, cover, launch, row_stride
+from temper.kernels.gpu.tiles import await_inputs, checked, cover, launch
 
 _WARPS = 4
 _COLUMNS = tl.constexpr(128)
@@ -181,10 +180,8 @@ def reach(shape: DeltaShape) -> int:
 
 def _filtering(inputs: DeltaInputs, shape: DeltaShape, wave: Wave) -> tuple[tuple[int, int], list[Any], dict[str, int]]:
     """The grid, the first arguments and the options of a kernel that convolves."""
-    qkv, step = inputs.qkv, math.gcd(8, shape.key_dim, shape.value_dim)
-    if row_stride(qkv, bfloat16) % step or qkv.storage_offset() % 8:  # It loads 16 bytes at a time.
-        qkv = qkv.clone(memory_format=torch.contiguous_format)
-    grid, arguments = (2 * shape.key_heads + shape.value_heads, wave.tiles), [qkv, qkv.stride(0) // step]
+    *arguments, step = in_steps(inputs.qkv, shape.key_dim, shape.value_dim)
+    grid = 2 * shape.key_heads + shape.value_heads, wave.tiles
     options = sizes(shape) | {"STEP": step, "TAPS": shape.taps, "num_warps": _WARPS}
     return grid, [*arguments, checked(inputs.filter, float32)], options
 

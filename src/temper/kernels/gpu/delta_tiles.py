@@ -4,17 +4,20 @@ A row has the same place in its tile however a sequence is cut, and later rows r
 that differ between engine, trainer and ranks are plain arguments, so all of them run one binary.
 """
 
+import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, bfloat16
 
 from temper.kernels.delta_table import CHUNK, DeltaShape, ScanTable
-from temper.kernels.gpu.tiles import padded, read_span
+from temper.kernels.gpu.tiles import padded, read_span, row_stride
 
 ROWS = tl.constexpr(CHUNK)
 WAVE = ["first_span", "end_span", "first_tile", "key_heads"]
+"""The arguments that no kernel may specialise on."""
 
 
 class Wave(NamedTuple):
@@ -39,6 +42,14 @@ def sizes(shape: DeltaShape) -> dict[str, int]:
 def places(shape: DeltaShape, table: ScanTable, wave: Wave) -> tuple[Tensor | int, ...]:
     """The arguments by which a kernel finds its chunk."""
     return table.spans, table.earlier, *wave[:3], shape.key_heads
+
+
+def in_steps(rows: Tensor, *widths: int) -> tuple[Tensor, int, int]:
+    """Aligned rows, and their stride as a count and a step. Only the step shapes the binary, which loads in bulk."""
+    step = math.gcd(8, *widths)
+    if row_stride(rows, bfloat16) % step or rows.storage_offset() % 8:
+        rows = rows.clone(memory_format=torch.contiguous_format)
+    return rows, rows.stride(0) // step, step
 
 
 def paging(cache: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
