@@ -193,7 +193,7 @@ def _attend(
         for first in range(begin, end, KEYS):
             k, k_rest, v = load_entries(entries, has_key, KV, DIM, MAIN, REST, VALUE_DIM, VALUES, VALUES_IN_KEYS)
             dots, opens_chunk = head_dots(q, q_rest, k, k_rest, REST), (first % CHUNK == 0) & (first > begin)
-            # One branch that needs the dots, so that the last block's product may run until they are there.
+            # The fold shares the mask's branch. Alone it would move before the dots, and wait for the last product.
             if opens_chunk | is_partly_hidden(span, start, first, PER, WINDOW, QUERIES, KEYS):
                 dots = hide(dots, spans, number, start, first, PER, WINDOW, False)
                 if opens_chunk:
@@ -204,9 +204,8 @@ def _attend(
             position, has_key = key_block(first + KEYS, oldest, end, selection, chosen, KEYS)
             entries = cached(cache, pages + span[3], position, has_key, PAGE_SIZE, ENTRY)
         folded = _fold(folded, current)
-        own_place, exists = query_tile(
-            read_span(spans, number), start, KV, GROUP, PER, QUERIES
-        )  # Also too many to keep.
+        # The queries' places are worked out again, to leave their registers to the loop above.
+        own_place, exists = query_tile(read_span(spans, number), start, KV, GROUP, PER, QUERIES)
         at = heads_at(0, own_place, KV * GROUP, 1)
         if used == 1:
             _finish(folded, out, log_totals, at, exists, VALUE_DIM)

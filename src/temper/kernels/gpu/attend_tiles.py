@@ -66,7 +66,8 @@ def own_queries(
     spans: tl.tensor, span_count: tl.tensor, KV: tl.constexpr, PER: tl.constexpr, QUERIES: tl.constexpr
 ) -> Any:
     """This program's span, and the first of its items in the tile. Late queries cost most, so they go first."""
-    return owner(spans, span_count, (tl.num_programs(0) - 1 - tl.program_id(0)) // KV, 4, PER, QUERIES)
+    own_tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV
+    return owner(spans, span_count, own_tile, STRIDE=4, PER=PER, BLOCK=QUERIES)
 
 
 @triton.jit
