@@ -20,6 +20,7 @@ from temper.kernels.gpu.delta_filter import filter_backward, reach
 from temper.kernels.gpu.delta_tiles import (
     ROWS,
     WAVE,
+    Source,
     Wave,
     block,
     find_chunk,
@@ -168,7 +169,7 @@ def _delta_chunks_backward(
     this tile's and head's own part of `dweights`."""
     tile, head = tl.program_id(0), tl.program_id(1)
     chunk = find_chunk(spans, first_span, end_span, first_tile + tile)
-    first_row, first, length, _, start, _ = chunk
+    _, first_row, first, length, _, start = chunk
     if start >= length:
         return
     heads, channels = key_heads * GROUP, key_heads * (2 * KEY_DIM + GROUP * VALUE_DIM)
@@ -197,7 +198,7 @@ def _delta_chunks_backward(
     k = load_columns(own + key_heads * KEY_DIM, live, 0, KEY_DIM, KEYS).to(tl.float32)
     gates: tl.constexpr = KEY_DIM if PER_CHANNEL else 1
     c, place = tl.arange(0, KEYS if PER_CHANNEL else 1)[None, :], (chunk, earlier, filtered, 0)
-    x = load_input(place, (decays, decay_stride, 0, 0), 0, head * gates + c, c < gates).to(tl.float32)
+    x = load_input(place, Source(decays, decay_stride, 0, 0), 0, head * gates + c, c < gates).to(tl.float32)
     x += tl.load(dt_bias + head * gates + c, mask=c < gates, other=0.0)
     rate = tl.exp(tl.load(a_log + head))
     logs = log_decays(x, rate, BOUND)
@@ -210,7 +211,7 @@ def _delta_chunks_backward(
     store_columns(own_dheads + (heads + head) * KEY_DIM, live, dk, 0, KEY_DIM, False)
 
     # A row's update and the gradient for its value are each beta times the factor of beta's own gradient.
-    logit = load_input(place, (betas, beta_stride, 0, 0), 0, head, head >= 0).to(tl.float32)
+    logit = load_input(place, Source(betas, beta_stride, 0, 0), 0, head, head >= 0).to(tl.float32)
     diagonal = tl.sum(tl.where(position[:, None] == position[None, :], dkey_dots, 0.0), 1)[:, None]
     dx = dlogs * rate * (logs * tl.sigmoid(-rate * x) if BOUND < 0 else -tl.sigmoid(x))
     to = grads + grad_rows(chunk, position, rows, REACH)[:, None] * grad_stride + channels

@@ -11,6 +11,7 @@ from temper.kernels.gpu.delta_filter import apply_filter
 from temper.kernels.gpu.delta_tiles import (
     ROWS,
     WAVE,
+    Source,
     Wave,
     block,
     find_chunk,
@@ -125,18 +126,19 @@ def _delta_chunks(
     await_inputs()
     tile, head = tl.program_id(0), tl.program_id(1)
     chunk = find_chunk(spans, first_span, end_span, first_tile + tile)
-    if chunk[4] >= chunk[2]:
+    if chunk.start >= chunk.length:
         return
     heads, channels = key_heads * GROUP, key_heads * (2 * KEY_DIM + GROUP * VALUE_DIM)
-    live, at = chunk[4] + tl.arange(0, ROWS) < chunk[2], tile.to(tl.int64) * heads + head
+    live, at = chunk.start + tl.arange(0, ROWS) < chunk.length, tile.to(tl.int64) * heads + head
     own = tile_rows(filtered, tile, channels) + head // GROUP * KEY_DIM
     q, k = load_columns(own, live, 0, KEY_DIM, KEYS), load_columns(own + key_heads * KEY_DIM, live, 0, KEY_DIM, KEYS)
     gates: tl.constexpr = KEY_DIM if PER_CHANNEL else 1
     c, place = tl.arange(0, KEYS if PER_CHANNEL else 1)[None, :], (chunk, earlier, cache, entry)
-    x = load_and_keep(place, (decays, decay_stride, heads * gates, channels), head * gates + c, c < gates)
+    x = load_and_keep(place, Source(decays, decay_stride, heads * gates, channels), head * gates + c, c < gates)
     x += tl.load(dt_bias + head * gates + c, mask=c < gates, other=0.0)
     logs = log_decays(x, tl.exp(tl.load(a_log + head)), BOUND)
-    beta = tl.sigmoid(load_and_keep(place, (betas, beta_stride, heads, channels + heads * gates), head, head >= 0))
+    logit = load_and_keep(place, Source(betas, beta_stride, heads, channels + heads * gates), head, head >= 0)
+    beta = tl.sigmoid(logit)
 
     t, j = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :]
     if PER_CHANNEL:

@@ -13,6 +13,7 @@ from temper.kernels.delta_table import CHUNK, DeltaInputs, DeltaShape, ScanTable
 from temper.kernels.gpu.delta_tiles import (
     ROWS,
     WAVE,
+    Source,
     Wave,
     find_chunk,
     grad_rows,
@@ -40,15 +41,15 @@ def _head_columns(key_heads: tl.tensor, KEY_DIM: tl.constexpr, VALUE_DIM: tl.con
 
 
 @triton.jit
-def _activate(place: tl.tuple, source: tl.tuple, filters: tl.tensor, columns: tl.tuple, TAPS: tl.constexpr) -> Any:
+def _activate(place: tl.tuple, source: Source, filters: tl.tensor, columns: tl.tuple, TAPS: tl.constexpr) -> Any:
     """Returns the convolution's SiLU, the sigmoid in that, and what the norm multiplies each row by."""
     column, live, is_normed = columns
     total = tl.zeros((ROWS, column.shape[1]), tl.float32)
     filters += tl.broadcast_to(column, total.shape)  # Each thread loads its own, and so waits for no other.
     for tap in tl.static_range(TAPS - 1):
-        weight = tl.load(filters + tap * source[2], mask=live, other=0.0)
+        weight = tl.load(filters + tap * source.width, mask=live, other=0.0)
         total = tl.fma(load_input(place, source, TAPS - 1 - tap, column, live).to(tl.float32), weight, total)
-    weight = tl.load(filters + (TAPS - 1) * source[2], mask=live, other=0.0)
+    weight = tl.load(filters + (TAPS - 1) * source.width, mask=live, other=0.0)
     total = tl.fma(load_and_keep(place, source, column, live), weight, total)
     opening = tl.sigmoid(total)
     x = total * opening
@@ -81,13 +82,14 @@ def _delta_filter(
     await_inputs()
     tile, channels = tl.program_id(1), key_heads * (2 * KEY_DIM + GROUP * VALUE_DIM)
     chunk = find_chunk(spans, first_span, end_span, first_tile + tile)
-    if chunk[4] >= chunk[2]:
+    if chunk.start >= chunk.length:
         return
-    columns = _head_columns(key_heads, KEY_DIM, VALUE_DIM, max(KEYS, VALUES))
-    x, _, inverse = _activate((chunk, earlier, cache, entry), (qkv, steps * STEP, channels, 0), filters, columns, TAPS)
+    column, live, is_normed = _head_columns(key_heads, KEY_DIM, VALUE_DIM, max(KEYS, VALUES))
+    place, source = (chunk, earlier, cache, entry), Source(qkv, steps * STEP, channels, 0)
+    x, _, inverse = _activate(place, source, filters, (column, live, is_normed), TAPS)
     inverse *= tl.where(tl.program_id(0) < key_heads, KEY_DIM**-0.5, 1.0)
-    inside = columns[1] & (chunk[4] + tl.arange(0, ROWS)[:, None] < chunk[2])
-    tl.store(tile_rows(out, tile, channels)[:, None] + columns[0], x * inverse, mask=inside)
+    inside = live & (chunk.start + tl.arange(0, ROWS)[:, None] < chunk.length)
+    tl.store(tile_rows(out, tile, channels)[:, None] + column, x * inverse, mask=inside)
 
 
 @triton.jit(do_not_specialize=[*WAVE, "steps"])
@@ -115,12 +117,12 @@ def _delta_filter_backward(
     """Back to the convolution's sums and to this tile's part of the filter's gradient."""
     head, tile, channels = tl.program_id(0), tl.program_id(1), key_heads * (2 * KEY_DIM + GROUP * VALUE_DIM)
     chunk = find_chunk(spans, first_span, end_span, first_tile + tile)
-    if chunk[4] >= chunk[2]:
+    if chunk.start >= chunk.length:
         return
     column, live, is_normed = _head_columns(key_heads, KEY_DIM, VALUE_DIM, max(KEYS, VALUES))
-    place, source = (chunk, earlier, qkv, 0), (qkv, steps * STEP, channels, 0)
+    place, source = (chunk, earlier, qkv, 0), Source(qkv, steps * STEP, channels, 0)
     x, opening, inverse = _activate(place, source, filters, (column, live, is_normed), TAPS)
-    inside = live & (chunk[4] + tl.arange(0, ROWS)[:, None] < chunk[2])
+    inside = live & (chunk.start + tl.arange(0, ROWS)[:, None] < chunk.length)
     own = tile_rows(dheads, tile, key_heads * GROUP * (2 * KEY_DIM + VALUE_DIM))[:, None] + column
     own += tl.minimum(head, 2 * key_heads) * (GROUP - 1) * KEY_DIM
     grad = tl.load(own, mask=inside, other=0.0).to(tl.float32)
@@ -156,7 +158,7 @@ def _delta_unfilter(
     """The gradient for the chunk's rows and, if it is a span's first, for those that the convolution read before it."""
     tile, channels = tl.program_id(1), key_heads * PER_KEY_HEAD
     chunk = find_chunk(spans, first_span, end_span, first_tile + tile)
-    _, first, length, offset, start, _ = chunk
+    _, _, first, length, offset, start = chunk
     column, boundary = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)[None, :], first // ROWS * ROWS
     filters += tl.broadcast_to(column, (ROWS, _COLUMNS))
     for back in range(0, tl.where(start < length, tl.where(start == boundary, 2, 1), 0) * ROWS, ROWS):

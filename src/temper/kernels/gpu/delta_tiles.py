@@ -29,6 +29,30 @@ class Wave(NamedTuple):
     tiles: int
 
 
+class Chunk(NamedTuple):
+    """Inside a kernel: where a tile lies. It is empty if its `start` is not below the `length`."""
+
+    span: tl.tensor
+    first_row: tl.tensor
+    first: tl.tensor
+    """The span's first new position."""
+    length: tl.tensor
+    offset: tl.tensor
+    """Into `ScanTable.earlier`."""
+    start: tl.tensor
+    """The position of the tile's first row."""
+
+
+class Source(NamedTuple):
+    """Inside a kernel: one of the three inputs. A page has 16 rows of each in turn."""
+
+    rows: tl.tensor
+    stride: tl.tensor
+    width: Any
+    before: Any
+    """The width of the inputs before it."""
+
+
 def sizes(shape: DeltaShape) -> dict[str, int]:
     return {
         "GROUP": shape.value_heads // shape.key_heads,
@@ -83,7 +107,6 @@ def tile_rows(buffer: tl.tensor, tile: tl.tensor, width: tl.tensor) -> Any:
 
 @triton.jit
 def find_chunk(spans: tl.tensor, low: tl.tensor, high: tl.tensor, tile: tl.tensor) -> Any:
-    """Returns its span's first row, first new position, length and offset, then its own position, and the span."""
     while high - low > 1:
         middle = (low + high) // 2
         is_before = tl.load(spans + middle * 4) // ROWS + 2 * middle <= tile
@@ -91,19 +114,15 @@ def find_chunk(spans: tl.tensor, low: tl.tensor, high: tl.tensor, tile: tl.tenso
         high = tl.where(is_before, high, middle)
     first_row, count, length, offset = read_span(spans, low)
     start = ((length - count) // ROWS + tile - first_row // ROWS - 2 * low) * ROWS
-    return first_row, length - count, length, offset, tl.where(count > 0, start, length), low
+    return Chunk(low, first_row, length - count, length, offset, tl.where(count > 0, start, length))
 
 
 @triton.jit
-def load_input(place: tl.tuple, source: tl.tuple, BACK: tl.constexpr, column: tl.tensor, live: tl.tensor) -> Any:
-    """Loads columns of the rows that lie BACK positions before the chunk's, from the batch or from their pages.
-
-    `source` is one of the three inputs: its rows, their stride and width, and the width of the inputs before it.
-    A page has 16 rows of each input in turn.
-    """
+def load_input(place: tl.tuple, source: Source, BACK: tl.constexpr, column: tl.tensor, live: tl.tensor) -> Any:
+    """Loads columns of the rows that lie BACK positions before the chunk's, from the batch or from their pages."""
     chunk, earlier, cache, entry = place
     rows, stride, width, before = source
-    first_row, first, length, offset, start, _ = chunk
+    _, first_row, first, length, offset, start = chunk
     position = start - BACK + tl.arange(0, ROWS)[:, None]
     is_old, is_new = (position >= 0) & (position < first), (position >= first) & (position < length)
     found = tl.load(earlier + offset + tl.where(entry != 0, position // ROWS, position), mask=is_old, other=0)
@@ -113,20 +132,19 @@ def load_input(place: tl.tuple, source: tl.tuple, BACK: tl.constexpr, column: tl
 
 
 @triton.jit
-def load_and_keep(place: tl.tuple, source: tl.tuple, column: tl.tensor, live: tl.tensor) -> Any:
+def load_and_keep(place: tl.tuple, source: Source, column: tl.tensor, live: tl.tensor) -> Any:
     """Loads the chunk's own rows in fp32. In the engine, the new ones also go to their page, unless that is -1."""
     chunk, earlier, cache, entry = place
-    _, first, length, offset, start, _ = chunk
+    _, _, first, length, offset, start = chunk
     x, t = load_input(place, source, 0, column, live), tl.arange(0, ROWS)[:, None]
     page = tl.load(earlier + offset + start // ROWS, mask=entry != 0, other=-1).to(tl.int64)
     is_kept = (page >= 0) & (start + t >= first) & (start + t < length) & live
-    tl.store(cache + (page * entry + source[3]) * ROWS + t * source[2] + column, x, mask=is_kept)
+    tl.store(cache + (page * entry + source.before) * ROWS + t * source.width + column, x, mask=is_kept)
     return x.to(tl.float32)
 
 
 @triton.jit
-def grad_rows(chunk: tl.tuple, position: tl.tensor, rows: tl.tensor, REACH: tl.constexpr) -> Any:
+def grad_rows(chunk: Chunk, position: tl.tensor, rows: tl.tensor, REACH: tl.constexpr) -> Any:
     """The rows that take the gradients for some positions. After the batch's, each span has REACH for its old ones."""
-    first_row, first, _, _, _, span = chunk
-    spare = rows + span * REACH + first - 1 - position
-    return tl.where(position >= first, first_row + position - first, spare).to(tl.int64)
+    new = position - chunk.first
+    return tl.where(new >= 0, chunk.first_row + new, rows + chunk.span * REACH - 1 - new).to(tl.int64)
