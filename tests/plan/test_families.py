@@ -19,8 +19,9 @@ GPT_OSS = WINDOWS | {"model_type": "gpt_oss", "num_local_experts": 8, "intermedi
 GEMMA = WINDOWS | {"model_type": "gemma4_text", "layer_types": 2 * WINDOWS["layer_types"], "num_hidden_layers": 4}
 GEMMA |= {"global_head_dim": 256, "vocab_size_per_layer_input": 8192, "num_kv_shared_layers": 2}
 HYBRID = SIZES | {"layer_types": ["linear_attention", "full_attention"]}
-QWEN = HYBRID | {"model_type": "qwen3_5_text", "num_hidden_layers": 3}
-QWEN["layer_types"] = ["linear_attention", *HYBRID["layer_types"]]  # The plan is for a layer with two neighbours.
+QWEN = HYBRID | {"model_type": "qwen3_5_text"}
+DEEPER_QWEN = QWEN | {"num_hidden_layers": 3, "layer_types": ["linear_attention", *HYBRID["layer_types"]]}
+"""The plan is for a layer with two neighbours, and so is too high for a first layer."""
 FLASH = HYBRID | {"model_type": "glm5_next_text", "num_key_value_heads": 16, "linear_num_heads": 16}
 FLASH |= {"n_routed_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 512, "first_k_dense_replace": 1}
 ONLY_WINDOWS = SIZES | {"model_type": "mistral", "sliding_window": 512}
@@ -31,7 +32,7 @@ ONLY_WINDOWS = SIZES | {"model_type": "mistral", "sliding_window": 512}
     [
         (GPT_OSS, Degrees(expert=8), [RECOMPUTE]),
         (GEMMA, Degrees(), []),
-        (QWEN, Degrees(), []),
+        (DEEPER_QWEN, Degrees(), []),
         (FLASH, Degrees(), [RECOMPUTE]),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else "",

@@ -13,7 +13,7 @@ from temper.kernels.gpu.delta_chunk import Chunks, make_chunks
 from temper.kernels.gpu.delta_tiles import ROWS, WAVE, Wave, block, in_steps, sizes, tile_rows
 from temper.kernels.gpu.tiles import await_inputs, checked, launch, load_columns, read_span, row_tiles, tile
 
-SCAN = {"COLUMNS": 64, "AHEAD": 3, "num_warps": 4}
+_SCAN_OPTIONS = {"COLUMNS": 64, "AHEAD": 3, "num_warps": 4}
 WAVE_ROWS = 4096
 """Training takes about this many rows at a time, so the memory for their chunks does not grow with the sequence."""
 
@@ -27,7 +27,7 @@ def waves(table: ScanTable, rows: int) -> list[Wave]:
 
 def scanning(shape: DeltaShape, trees: int) -> tuple[tuple[int, int, int], dict[str, int]]:
     """The grid and the options of a scan. A state's columns do not meet, so each program has only some of them."""
-    options = sizes(shape) | {"STATE": shape.state_size // shape.value_heads} | SCAN
+    options = sizes(shape) | {"STATE": shape.state_size // shape.value_heads} | _SCAN_OPTIONS
     options["COLUMNS"] = min(options["COLUMNS"], options["VALUES"])
     return (trees, shape.value_heads, options["VALUES"] // options["COLUMNS"]), options
 

@@ -33,8 +33,6 @@ from temper.kernels.gpu.delta_tiles import (
 )
 from temper.kernels.gpu.tiles import cover, launch, load_columns, read_span, store_columns
 
-CHUNKS = {"COLUMNS": 32, "num_stages": 3}
-
 
 @triton.jit(do_not_specialize=WAVE)
 def _delta_scan_backward(
@@ -245,7 +243,7 @@ def _through_rule(
     launch(_delta_scan_backward, grid, *chunks, *tables, dy, dstates, chunk_grads, dheads, **options)
 
     arguments, options = gating(inputs, shape)
-    options |= CHUNKS | {"COLUMNS": min(CHUNKS["COLUMNS"], options["VALUES"])}
+    options |= {"COLUMNS": min(32, options["VALUES"]), "num_stages": 3}
     options["num_warps"] = 8 if shape.per_channel else 4
     dweights = states.new_zeros(wave.tiles, heads, shape.decays // heads + 1)
     arguments += [*places(shape, table, wave), chunks.filtered, chunks.squares, updates, chunk_states, chunk_grads]

@@ -23,7 +23,7 @@ _TILES = (
 )
 _FEW_ROWS = {"ROWS": 32, "COLUMNS": 64, "DEPTH": 128, "num_warps": 4, "num_stages": 4}
 """Only for Hopper. With fewer than 64 rows, Blackwell would change to another instruction."""
-GRAD = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 32, "num_warps": 8, "num_stages": 4}
+_GRAD_TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 32, "num_warps": 8, "num_stages": 4}
 _RANKS = tl.constexpr(16)
 
 
@@ -154,9 +154,9 @@ def grouped_linear(
 
 def grouped_weight_grad(dy: Tensor, x: Tensor, grouping: Grouping, out: Tensor, *, accumulate: bool = False) -> None:
     matrices, outputs, inputs = out.shape
-    height, columns = min(GRAD["ROWS"], padded(outputs, 64)), min(GRAD["COLUMNS"], padded(inputs, 16))
+    height, columns = min(_GRAD_TILE["ROWS"], padded(outputs, 64)), min(_GRAD_TILE["COLUMNS"], padded(inputs, 16))
     tensors = checked(dy, bfloat16), checked(x, bfloat16), grouping.order, grouping.firsts, out
     sizes = max(1, len(dy) // max(1, len(x))), outputs, inputs, dy.shape[1], x.shape[1], *out.stride()
-    options = GRAD | {"ROWS": height, "COLUMNS": columns, "num_warps": min(GRAD["num_warps"], height // 16)}
+    options = _GRAD_TILE | {"ROWS": height, "COLUMNS": columns, "num_warps": min(_GRAD_TILE["num_warps"], height // 16)}
     grid = cover(inputs, columns), cover(outputs, height), matrices
     launch(_grouped_weight_grad, grid, *tensors, *sizes, accumulate, **options)

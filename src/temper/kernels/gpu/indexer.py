@@ -31,7 +31,6 @@ _MOST_SCORES = 1 << 25
 _KEYS, _SLOTS = tl.constexpr(64), 128
 """The keys in one product, and the heads, of as many tokens as fit."""
 _PROGRAMS = 2048
-SCORE, SELECT = {"num_stages": 5}, {"num_warps": 8}
 _LOWEST = tl.constexpr(-(2**31))
 
 
@@ -215,9 +214,9 @@ def select_top_k(
     for first in range(0, tiles, most):
         count, place = min(most, tiles - first), (spans, first, blocks, top_k // pool, pool, tokens)
         run = min(max(count * blocks // _PROGRAMS, 4), 32)
-        launch(_score, (count, cover(blocks, run)), *tensors, *place, run, *sizes, **SCORE)
+        launch(_score, (count, cover(blocks, run)), *tensors, *place, run, *sizes, num_stages=5)
         block = padded(2 * (top_k // pool), PAGE.value)
-        launch(_select, (count * tokens,), ranks, finalists, metadata.spans, selection, *place, block, **SELECT)
+        launch(_select, (count * tokens,), ranks, finalists, metadata.spans, selection, *place, block, num_warps=8)
     return selection
 
 
