@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor, bfloat16
 
 from temper.kernels.gpu import quantized
-from temper.kernels.gpu.product_tiles import add_product, find_rows, is_hopper
+from temper.kernels.gpu.product_tiles import add_product, find_rows
 from temper.kernels.gpu.tiles import await_inputs, checked, cover, has_wide_tiles, launch, padded, ragged_tiles
 from temper.kernels.metadata import Grouping
 
@@ -21,14 +21,13 @@ _TILES = (
     {"ROWS": 64, "COLUMNS": 128, "DEPTH": 64, "num_warps": 4, "num_stages": 4},
     {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64, "num_warps": 4, "num_stages": 6},
 )
-_FEW_ROWS = {"ROWS": 32, "COLUMNS": 64, "DEPTH": 128, "num_warps": 4, "num_stages": 4}
-"""Only for Hopper. With fewer than 64 rows, Blackwell would change to another instruction."""
+"""All have at least 64 rows, below which Hopper and Blackwell would change to another instruction."""
 _GRAD_TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 32, "num_warps": 8, "num_stages": 4}
 _RANKS = tl.constexpr(16)
 
 
 def usable_tiles(device: torch.device) -> Sequence[dict[str, int]]:
-    return (*_TILES, _FEW_ROWS) if is_hopper(device) else _TILES if has_wide_tiles(device) else _TILES[1:]
+    return _TILES if has_wide_tiles(device) else _TILES[1:]
 
 
 def _tiling(device: torch.device, rows: int, width: int, matrices: int) -> dict[str, int]:
@@ -73,18 +72,14 @@ def _grouped_linear(
     row, has_column = tl.load(order + begin + tl.arange(0, ROWS), mask=has_row, other=0), column < width
     inputs = x + (row // repeat).to(tl.int64) * x_stride, has_row, 1
     matrix = weights + group.to(tl.int64) * matrix_stride + column * weight_stride, has_column, weight_step
-    SWAPS: tl.constexpr = ROWS < 64  # The left operand of wgmma has 64 rows.
-    sums = tl.zeros((COLUMNS, ROWS) if SWAPS else (ROWS, COLUMNS), tl.float32)
-    sums = add_product(sums, matrix if SWAPS else inputs, inputs if SWAPS else matrix, depth, DEPTH)
+    sums = add_product(tl.zeros((ROWS, COLUMNS), tl.float32), inputs, matrix, depth, DEPTH)
     if low is not None:
-        inputs = low + row.to(tl.int64) * rank, has_row, 1
         up = ups + (group.to(tl.int64) * width + column) * rank, has_column, 1
-        sums = add_product(sums, up if SWAPS else inputs, inputs if SWAPS else up, rank, _RANKS)
-    result = tl.trans(sums) if SWAPS else sums
+        sums = add_product(sums, (low + row.to(tl.int64) * rank, has_row, 1), up, rank, _RANKS)
     if biases is not None:
-        result += tl.load(biases + group * width + column, mask=has_column, other=0.0)[None, :]
+        sums += tl.load(biases + group * width + column, mask=has_column, other=0.0)[None, :]
     at = row.to(tl.int64)[:, None] * out_stride + column[None, :]
-    tl.store(out + at, result, mask=has_row[:, None] & has_column[None, :])
+    tl.store(out + at, sums, mask=has_row[:, None] & has_column[None, :])
 
 
 @triton.jit
