@@ -146,7 +146,7 @@ class _TokenLogprobs(Function):
                 ctx.kept.append(scores)
             inputs = scores, temperatures[rows], tokens[rows]
             logprobs[rows] = on(scores).log_softmax(*inputs, entropies[rows], normalizers[rows])
-            ctx.bitmaps[rows.start] = _bitmaps(scores, top_p_sets[rows])  # Unpacking them again would hold a GPU up.
+            ctx.bitmaps[rows.start] = _bitmaps(scores, top_p_sets[rows])  # So that the host unpacks them only once.
             if _mask(scores, ctx.bitmaps[rows.start]):
                 logprobs[rows] = on(scores).log_softmax(*inputs, None, normalizers[rows])
         ctx.head, ctx.top_p_sets, ctx.temperature = head, top_p_sets, temperature or 1

@@ -16,7 +16,7 @@ USABLE = 0.9
 """The share of a device's memory that a plan fills. The rest is for NCCL's buffers and for fragmentation."""
 _MAX_RANKS, _NODE, _LEAST_TOKENS = 4096, 8, 256
 _GPU_BUDGETS = 16_384, 8192, 4096
-"""Tokens in a micro-batch. A GPU waits less for Python in a larger one, and FSDP2 gathers the weights less often."""
+"""Tokens in a micro-batch. With larger ones, a step has fewer launches, and FSDP2 gathers the weights less often."""
 
 
 @dataclass(frozen=True)
