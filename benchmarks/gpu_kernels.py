@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 MMASIM = "mmasim==2.1.1"
 NEWEST = {80: "mma.sync", 90: "wgmma", 100: "tcgen05"}
-"""The instruction that a matmul must have. Hopper's narrowest bf16 tiles, and attention's, may use mma.sync."""
+"""The instruction that every form of a matmul must have. Tiles of attention with under 64 rows may use mma.sync."""
 MOST_SPILLED = 256
 """Bytes for a thread. A few kernels spill a little, and the results name them."""
 MATMULS = (
@@ -40,8 +40,6 @@ def summarize(forms, sm):
         return any(name.startswith(instruction) for name in one["instructions"])
 
     wide = [one for one in forms if one["kernel"] in MATMULS or (one["kernel"] == "_attend" and one["tile"][0] >= 64)]
-    if sm == 90:
-        wide = [one for one in wide if one["kernel"] != "_linear" or max(one["tile"]) >= 64]
     spills = [one for one in forms if one["spilled_bytes"]]
     return {
         "forms": len(forms),

@@ -30,12 +30,10 @@ _HOPPER_TILES = (
     _tile(64, 64, 128, 4, 5),
     _tile(32, 64, 128, 4, 4),
     _tile(16, 64, 128, 4, 4),
-    _tile(32, 32, 256, 4, 5),
-    _tile(16, 32, 256, 4, 5),
-    _tile(16, 16, 256, 2, 6),
+    _tile(64, 32, 128, 4, 6),
+    _tile(64, 16, 256, 4, 5),
 )
-"""A few rows take narrow tiles, so that all cores read weights, and deep blocks, so that many bytes are on their way.
-Tiles with no side of 64 get mma.sync, which on Hopper must round as wgmma does. A test on the GPU checks that."""
+"""A few rows take narrow tiles, so that all cores read weights, and deep blocks, so that many bytes are on their way."""
 _OTHER_TILES = (_LARGEST, _tile(128, 128, 64, 8, 3), _tile(64, 128, 64, 4, 4), _tile(64, 32, 64, 4, 6))
 """All have at least 64 rows, below which Blackwell would change to another instruction."""
 _PART = tl.constexpr(64)
