@@ -34,11 +34,11 @@ def _simulator(sm, instruction, operands):
 
 def _with_simulator(simulator):
     def create_dot(_, a, b, sums, *__):
-        """Only the tile's first rows and columns can be real ones, swapped or not. The others would waste time."""
+        """Only the tile's first rows and columns can be real ones. The others are not worth the time."""
         left, right = (torch.from_numpy(np.array(one.data)).view(simulator.a_type) for one in (a, b))
         out = torch.from_numpy(np.array(sums.data))
-        left, right = torch.broadcast_tensors(left[:ROWS, None], right.T[None, :ROWS])
-        out[:ROWS, :ROWS] = simulator.dpa(left, right, out[:ROWS, :ROWS])
+        left, right = torch.broadcast_tensors(left[:ROWS, None], right.T[None, :OUTPUTS])
+        out[:ROWS, :OUTPUTS] = simulator.dpa(left, right, out[:ROWS, :OUTPUTS])
         return TensorHandle(out.numpy(), tl.float32)
 
     return patch.object(InterpreterBuilder, "create_dot", create_dot)

@@ -28,14 +28,12 @@ _HOPPER_TILES = (
     _tile(128, 128, 64, 8, 5),
     _tile(64, 128, 64, 4, 6),
     _tile(64, 64, 128, 4, 5),
-    _tile(32, 64, 128, 4, 4),
-    _tile(16, 64, 128, 4, 4),
     _tile(64, 32, 128, 4, 6),
     _tile(64, 16, 256, 4, 5),
 )
-"""A few rows take narrow tiles, so that all cores read weights, and deep blocks, so that many bytes are on their way."""
+"""A few rows take narrow tiles, so that more cores read weights, and deep blocks, to keep many loads under way."""
 _OTHER_TILES = (_LARGEST, _tile(128, 128, 64, 8, 3), _tile(64, 128, 64, 4, 4), _tile(64, 32, 64, 4, 6))
-"""All have at least 64 rows, below which Blackwell would change to another instruction."""
+"""Every tile has at least 64 rows, below which Hopper and Blackwell would change to another instruction."""
 _PART = tl.constexpr(64)
 
 
@@ -68,13 +66,12 @@ def _linear(
     row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[:, None]
     k = tl.arange(0, DEPTH)[None, :]
     x, weight = x + row.to(tl.int64) * x_stride + k, weight + column.to(tl.int64) * weight_stride + k
-    SWAPS: tl.constexpr = ROWS < 64 and COLUMNS >= 64  # The left operand of wgmma has 64 rows.
-    sums = tl.zeros((COLUMNS, ROWS) if SWAPS else (ROWS, COLUMNS), tl.float32)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, depth, DEPTH):
         a = tl.load(x + start, mask=(row < rows) & (k < depth - start), other=0.0)
         b = tl.load(weight + start, mask=(column < width) & (k < depth - start), other=0.0)
-        sums = tl.dot(b, a.T, sums) if SWAPS else tl.dot(a, b.T, sums)
-    store_sums(sums.T if SWAPS else sums, bias, residual, out, rows, width, top, left)
+        sums = tl.dot(a, b.T, sums)
+    store_sums(sums, bias, residual, out, rows, width, top, left)
 
 
 @triton.jit

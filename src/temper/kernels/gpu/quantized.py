@@ -43,14 +43,11 @@ def _tile(rows: int, columns: int, blocks: int, warps: int, stages: int) -> Tili
 _HOPPER_TILES = (
     _tile(64, 128, 1, 4, 4),
     _tile(64, 64, 1, 4, 5),
-    _tile(32, 64, 2, 4, 4),
-    _tile(16, 64, 2, 4, 4),
     _tile(64, 32, 2, 4, 5),
     _tile(64, 16, 2, 4, 6),
 )
-"""Each has a side of 64, and so gets wgmma. In FP8, mma.sync rounds otherwise."""
 _OTHER_TILES = (_tile(128, 128, 1, 8, 3), _tile(64, 32, 1, 4, 5))
-"""Both have at least 64 rows, below which Blackwell would change to another instruction."""
+"""Every tile has at least 64 rows, below which Hopper and Blackwell would change to another instruction."""
 
 
 def eight_bit_dtype(device: torch.device) -> torch.dtype:
@@ -148,17 +145,13 @@ def _block_product(
     k = tl.arange(0, _BLOCK)[None, :]
     x_codes, x_scales = x + row.to(tl.int64)[:, None] * width + k, _scales_of(x, x_height, width) + row
     codes, scales = weight + column.to(tl.int64)[:, None] * width + k, _scales_of(weight, weight_height, width) + column
-    SWAPS: tl.constexpr = row.shape[0] < 64  # The left operand of wgmma has 64 rows.
-    sums = tl.zeros((column.shape[0], row.shape[0]) if SWAPS else (row.shape[0], column.shape[0]), tl.float32)
+    sums = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
     # A loop that names its own stages loads the scales ahead too, and not only the operands of a dot.
     for block in tl.range(width // _BLOCK, num_stages=STAGES, loop_unroll_factor=BLOCKS):
         a, b = tl.load(x_codes + block * _BLOCK, mask=has_row[:, None], other=0.0), tl.load(codes + block * _BLOCK)
         a_scales, b_scales = tl.load(x_scales + block * x_height), tl.load(scales + block * weight_height)
-        if SWAPS:
-            sums = tl.fma(tl.dot(b, a.T).to(tl.float32), b_scales[:, None] * a_scales[None, :], sums)
-        else:
-            sums = tl.fma(tl.dot(a, b.T).to(tl.float32), a_scales[:, None] * b_scales[None, :], sums)
-    return sums.T if SWAPS else sums
+        sums = tl.fma(tl.dot(a, b.T).to(tl.float32), a_scales[:, None] * b_scales[None, :], sums)
+    return sums
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -220,10 +213,7 @@ def _quantized_grouped_linear(
     if low is not None:  # An adapter stays bf16.
         inputs = low + row.to(tl.int64) * rank, has_row, 1
         up = ups + (group.to(tl.int64) * outputs + column) * rank, has_column, 1
-        if ROWS < 64:
-            sums = add_product(sums.T, up, inputs, rank, _RANK_STEP).T
-        else:
-            sums = add_product(sums, inputs, up, rank, _RANK_STEP)
+        sums = add_product(sums, inputs, up, rank, _RANK_STEP)
     if biases is not None:
         sums += tl.load(biases + group * outputs + column, mask=has_column, other=0.0)[None, :]
     at = row.to(tl.int64)[:, None] * outputs + column[None, :]
