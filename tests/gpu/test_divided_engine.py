@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest import mock
 
 import torch
 
@@ -39,14 +40,15 @@ def test_a_rank_with_no_sequences_keeps_step_with_one_that_drafts(tmp_path):
     assert len(drafts) == 2 and on_thread_ranks(sample, 2) == [(output, drafts), None]
 
 
-def test_two_threads_are_never_inside_the_launch_of_one_kernel():
+def test_two_threads_are_never_inside_the_first_launch_of_one_kernel():
     meeting, met = threading.Barrier(2, timeout=0.3), []
 
     def load_and_run(*_, **__):
         with suppress(threading.BrokenBarrierError):
             met.append(meeting.wait())
 
-    kernel, tensor = {(1,): load_and_run}, torch.empty(1, device=GPU)
+    kernel, tensor = mock.MagicMock(fn=load_and_run), torch.empty(1, device=GPU)
+    kernel.__getitem__.return_value = load_and_run
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda _: launch(kernel, [1], tensor), range(2)))
     assert meeting.broken and not met

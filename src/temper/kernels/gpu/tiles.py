@@ -30,16 +30,15 @@ _LOADED: dict[tuple[int, int], tuple[Any, dict[tuple[Any, ...], CompiledKernel]]
 def launch(kernel: Any, grid: Sequence[int], first: Any, /, *arguments: object, **options: object) -> None:
     """Launches on the GPU that holds `first`. As on the CPU, the compiler may not fuse operations by itself.
 
-    Only a form's first launch goes through Triton's dispatch, which takes longer than most kernels run.
+    Only a form's first launch takes the lock and goes through Triton's dispatch. Later ones call its binary.
     """
     if not all(grid):
         return
     gpu = (first if isinstance(first, Tensor) else first.base).get_device()  # It may be a TMA descriptor.
-    if (loaded := _LOADED.get((id(kernel), gpu))) and gpu == torch._C._cuda_getDevice():
+    if (loaded := _LOADED.get((id(kernel), gpu))) and gpu == torch.cuda.current_device():
         values, form, settings = loaded[0](first, *arguments, **options)
         if binary := loaded[1].get((*form, *settings.items())):
-            where = *(*grid, 1, 1)[:3], torch._C._cuda_getCurrentRawStream(gpu)
-            binary.run(*where, binary.function, binary.packed_metadata, None, None, None, *values.values())
+            binary[(*grid, 1, 1)[:3]](*values.values())
             return
     with torch.cuda.device(gpu), _LOCKS.setdefault(id(kernel), threading.Lock()):
         overlaps = "await_inputs" in kernel.fn.__code__.co_names and torch.cuda.get_device_capability(gpu)[0] >= 9
