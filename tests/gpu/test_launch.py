@@ -1,9 +1,6 @@
 """How kernels are launched, which the interpreter does not show."""
 
-import ast
-import re
 from itertools import product
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -46,17 +43,8 @@ def test_a_form_that_has_run_is_launched_as_triton_launches_it(monkeypatch):
         tiles.launch(kernel, (number + 1, 2, 3)[: 1 + number % 3], *arguments, 0.5, **own)
     first, calls[:] = calls[:], []
     for number, (*arguments, own) in enumerate(cases):
-        kernel[(number + 1, 2, 3)[: 1 + number % 3]](*arguments, 0.5, enable_fp_fusion=False, launch_pdl=False, **own)
+        kernel[(number + 1, 2, 3)[: 1 + number % 3]](*arguments, 0.5, enable_fp_fusion=False, **own)
     assert first == calls and len(forms) == 3 * 2 * 4 * 3
     monkeypatch.setattr(kernel, "run", None)
     tiles.launch(kernel, (1,), x, None, 1, 5, 0.25)
     assert calls[-1][:6] == [1, 1, 1, 77, forms[0], 1] and calls[-1][8:] == [id(x), None, 1, 5, 0.25, 8]
-
-
-def test_a_kernel_that_starts_early_waits_before_anything_else():
-    sources = [path.read_text() for path in Path(tiles.__file__).parent.glob("*.py")]
-    launched = set(re.findall(r"\blaunch\(\s*(_\w+)", "".join(sources)))
-    functions = [one for source in sources for one in ast.parse(source).body if isinstance(one, ast.FunctionDef)]
-    early = [one for one in functions if "await_inputs()" in ast.unparse(one.body)]
-    firsts = {ast.unparse(one.body[bool(ast.get_docstring(one))]) for one in early}
-    assert firsts == {"await_inputs()"} and {one.name for one in early} <= launched

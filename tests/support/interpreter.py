@@ -73,7 +73,6 @@ def mend(patch):
     patch.setattr(InterpreterBuilder, "create_masked_load", checked(InterpreterBuilder.create_masked_load, 0))
     patch.setattr(InterpreterBuilder, "create_masked_store", checked(InterpreterBuilder.create_masked_store, 1))
     patch.setattr(interpreter, "_patch_lang", patch_once)
-    patch.setattr(tl.target_info, "cuda_capability_geq", lambda *_: False)  # It runs no PTX.
 
 
 def tensors_among(arguments):

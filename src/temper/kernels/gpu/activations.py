@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, bfloat16, float32
 
-from temper.kernels.gpu.tiles import await_inputs, checked, launch, row_stride, row_tiles, tile
+from temper.kernels.gpu.tiles import checked, launch, row_stride, row_tiles, tile
 from temper.kernels.metadata import Activation
 
 
@@ -29,7 +29,6 @@ def _glu(
     COLUMNS: tl.constexpr,
 ) -> None:
     """With `dy`, its gradient for [gate | up]."""
-    await_inputs()
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     given_gate = tl.load(gates + row * GATE_STRIDE + column, mask=inside, other=0.0).to(tl.float32)
     given_up = tl.load(ups + row * UP_STRIDE + column, mask=inside, other=0.0).to(tl.float32)
@@ -63,7 +62,6 @@ def _logistic(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    await_inputs()
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     values = tl.load(x + row * WIDTH + column, mask=inside, other=0.0)
     tl.store(out + row * WIDTH + column, tl.sigmoid(values * STEEPNESS) * HEIGHT + FLOOR, mask=inside)

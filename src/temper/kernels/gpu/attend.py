@@ -38,7 +38,6 @@ from temper.kernels.gpu.attend_tiles import (
 from temper.kernels.gpu.tiles import (
     NEVER,
     PAGE,
-    await_inputs,
     cached,
     cover,
     launch,
@@ -169,7 +168,6 @@ def _attend(
 
     With `partials`, the tile's last chunks have a slot each there, and slot 0 has the fold of all before them.
     """
-    await_inputs()
     number, start = own_queries(spans, span_count, KV, PER, QUERIES)
     span = read_span(spans, number)
     oldest, seen, chosen = reach(span, start, selection, TOP_K, PER, WINDOW, QUERIES)
@@ -228,7 +226,6 @@ def _fold_partials(
     VALUES: tl.constexpr,
 ) -> None:
     """A program has one query. If that had one slot, its result is written already."""
-    await_inputs()
     at, one = tl.program_id(0).to(tl.int64), tl.arange(0, 1)
     softmax, own = _empty(1, VALUES), partials + at * slots * (VALUES + _STATS)
     used = tl.minimum(tl.load(own + VALUES + 2).to(tl.int32), slots)
@@ -255,7 +252,6 @@ def _store_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    await_inputs()
     number, column, inside = tile(count, WIDTH, ROWS, COLUMNS)
     row = tl.load(rows + number, mask=number < count, other=0).to(tl.int64)
     slot = tl.load(slots + number, mask=number < count, other=0).to(tl.int64)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, bfloat16, float32
 
-from temper.kernels.gpu.tiles import PAGE, await_inputs, checked, cover, launch, padded, row_tiles, tile
+from temper.kernels.gpu.tiles import PAGE, checked, cover, launch, padded, row_tiles, tile
 from temper.kernels.metadata import CacheWrite, HeadNorms, QkvLayout
 
 _TILE_PAIRS = 1024
@@ -86,7 +86,6 @@ def _prepare_heads(
     After the `rows` come programs for the slots of the cache, each of which computes its keys and values for itself.
     In training, a row of a shared prefix fills a slot of each sequence that has it.
     """
-    await_inputs()
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS
     target = out + row * ((QUERIES + 2 * KV) * DIM)
     if row >= rows:
@@ -188,7 +187,6 @@ def _gate_heads(
     COLUMNS: tl.constexpr,
 ) -> None:
     """With `dy`, its gradients."""
-    await_inputs()
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     at, gate = row * WIDTH + column, row * STRIDE + (column // DIM + 1) * DIM + column
     values = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)

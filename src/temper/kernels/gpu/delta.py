@@ -11,7 +11,7 @@ from torch import Tensor, bfloat16, float32
 from temper.kernels.delta_table import CHUNK, DeltaInputs, DeltaShape, ScanTable
 from temper.kernels.gpu.delta_chunk import Chunks, make_chunks
 from temper.kernels.gpu.delta_tiles import ROWS, WAVE, Wave, block, in_steps, sizes, tile_rows
-from temper.kernels.gpu.tiles import await_inputs, checked, launch, load_columns, read_span, row_tiles, tile
+from temper.kernels.gpu.tiles import checked, launch, load_columns, read_span, row_tiles, tile
 
 _SCAN_OPTIONS = {"COLUMNS": 64, "AHEAD": 3, "num_warps": 4}
 WAVE_ROWS = 4096
@@ -101,7 +101,6 @@ def _delta_scan(
 
     Everything is transposed. What one product gives is then the left side of the next, and stays in registers.
     """
-    await_inputs()
     tree, head, heads = tl.program_id(0), tl.program_id(1), key_heads * GROUP
     begin = tl.load(trees + tree, mask=has_trees != 0, other=first_span + tree)
     end = tl.load(trees + tree + 1, mask=has_trees != 0, other=first_span + tree + 1)
@@ -179,7 +178,6 @@ def _gated_norm(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Each head of a token is a row. With `dy` this is the backward pass, and `out` takes the gradient for `x`."""
-    await_inputs()
     row, column, inside = tile(count, WIDTH, ROWS, COLUMNS)
     at, weight = row * WIDTH + column, tl.load(gain + column, mask=column < WIDTH, other=0.0)
     own = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)

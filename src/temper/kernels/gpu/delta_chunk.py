@@ -23,7 +23,7 @@ from temper.kernels.gpu.delta_tiles import (
     sizes,
     tile_rows,
 )
-from temper.kernels.gpu.tiles import await_inputs, launch, load_columns, row_stride, store_columns
+from temper.kernels.gpu.tiles import launch, load_columns, row_stride, store_columns
 
 GATING = ["decays", "betas", "a_log", "dt_bias", "decay_stride", "beta_stride"]
 
@@ -123,7 +123,6 @@ def _delta_chunks(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    await_inputs()
     tile, head = tl.program_id(0), tl.program_id(1)
     chunk = find_chunk(spans, first_span, end_span, first_tile + tile)
     if chunk.start >= chunk.length:

@@ -25,7 +25,7 @@ from temper.kernels.gpu.delta_tiles import (
     sizes,
     tile_rows,
 )
-from temper.kernels.gpu.tiles import await_inputs, checked, cover, launch
+from temper.kernels.gpu.tiles import checked, cover, launch
 
 _WARPS = 4
 _COLUMNS = tl.constexpr(128)
@@ -79,7 +79,6 @@ def _delta_filter(
     VALUES: tl.constexpr,
 ) -> None:
     """Rows of `qkv` are `steps` * STEP apart."""
-    await_inputs()
     tile, channels = tl.program_id(1), key_heads * (2 * KEY_DIM + GROUP * VALUE_DIM)
     chunk = find_chunk(spans, first_span, end_span, first_tile + tile)
     if chunk.start >= chunk.length:

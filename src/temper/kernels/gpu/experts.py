@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, bfloat16, float32, int32
 
-from temper.kernels.gpu.tiles import NEVER, await_inputs, checked, cover, launch, padded, row_tiles, tile
+from temper.kernels.gpu.tiles import NEVER, checked, cover, launch, padded, row_tiles, tile
 from temper.kernels.metadata import Grouping, Routing
 
 _WORST = tl.constexpr(-3e38)
@@ -59,7 +59,6 @@ def _route(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    await_inputs()
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     slot = tl.arange(0, SLOTS)[None, :]
     has_slot = (row < rows) & (slot < ACTIVE)
@@ -91,7 +90,6 @@ def _route(
 @triton.jit(do_not_specialize=["rows"])
 def _group_rows(order: tl.tensor, firsts: tl.tensor, ids: tl.tensor, rows: tl.tensor, SCAN: tl.constexpr) -> None:
     """A counting sort. Each group's program counts the rows of lower groups, and then collects its own."""
-    await_inputs()
     group, groups, place = tl.program_id(0), tl.num_programs(0), tl.arange(0, SCAN)
     if ids is None:
         each = rows // groups
@@ -122,7 +120,6 @@ def _mix(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    await_inputs()
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for slot in tl.static_range(ACTIVE):

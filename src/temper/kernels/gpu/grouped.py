@@ -12,7 +12,7 @@ from torch import Tensor, bfloat16
 
 from temper.kernels.gpu import quantized
 from temper.kernels.gpu.product_tiles import add_product, find_rows
-from temper.kernels.gpu.tiles import await_inputs, checked, cover, has_wide_tiles, launch, padded, ragged_tiles
+from temper.kernels.gpu.tiles import checked, cover, has_wide_tiles, launch, padded, ragged_tiles
 from temper.kernels.metadata import Grouping
 
 _TILES = (
@@ -63,7 +63,6 @@ def _grouped_linear(
     DEPTH: tl.constexpr,
 ) -> None:
     """Programs go through one matrix after another, so that its rows and weights are read from memory only once."""
-    await_inputs()
     across = tl.cdiv(width, COLUMNS)
     group, begin, end = find_rows(firsts, count, tl.program_id(0) // across, ROWS, GROUPS)
     if begin >= end:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, float32
 
-from temper.kernels.gpu.tiles import NEVER, await_inputs, checked, cover, launch, padded, row_tiles, tile
+from temper.kernels.gpu.tiles import NEVER, checked, cover, launch, padded, row_tiles, tile
 from temper.kernels.metadata import Sinkhorn
 
 _GATE_ROWS = tl.constexpr(16)
@@ -45,7 +45,6 @@ def _hyper_gates(
     BLOCK: tl.constexpr,
 ) -> None:
     """With `grads`, `read` and `write` hold gradients, and `grads` gets the one for logits * scale + base."""
-    await_inputs()
     row = (tl.program_id(0) * _GATE_ROWS + tl.arange(0, _GATE_ROWS)).to(tl.int64)[:, None, None]
     old, new = tl.arange(0, BLOCK)[None, :, None], tl.arange(0, BLOCK)[None, None, :]
     in_line, in_square = (row < rows) & (new < N), (row < rows) & (old < N) & (new < N)
@@ -90,7 +89,6 @@ def _mix_streams(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    await_inputs()
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     count: tl.constexpr = INPUTS + (update is not None)
     for output in range(OUTPUTS):

@@ -11,7 +11,6 @@ from temper.kernels.gpu.attend import store_rows
 from temper.kernels.gpu.tiles import (
     NEVER,
     PAGE,
-    await_inputs,
     cached,
     checked,
     cover,
@@ -47,7 +46,6 @@ def _pool_keys(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Makes the key of each pool whose last token was just written."""
-    await_inputs()
     number, column, inside = tile(count, WIDTH, ROWS, COLUMNS)
     slot = tl.load(slots + number, mask=number < count, other=0).to(tl.int64)
     page, closes = cache + slot // PAGE * PAGE_SIZE + column, inside & ((slot + 1) % POOL == 0)
@@ -90,7 +88,6 @@ def _score(
 
     A program multiplies `run` blocks of keys with all heads of a tile's tokens, each of which has SLOTS columns.
     """
-    await_inputs()
     span, token = owner(spans, span_count, first_tile + tl.program_id(0), 4, 1, TOKENS)
     first_row, count, length, first_page = read_span(spans, span)
     begin, seen = tl.program_id(1) * run * _KEYS, (length - count + tl.minimum(token + TOKENS, count)) // POOL
@@ -155,7 +152,6 @@ def _select(
     A row is read only twice. Laid out in BLOCK columns, the k-th best of their maxima is a floor for the k best ranks,
     and few others reach it. The search is among those finalists.
     """
-    await_inputs()
     span, token = owner(spans, span_count, first_tile + tl.program_id(0) // TOKENS, 4, 1, TOKENS)
     first_row, count, length, _ = read_span(spans, span)
     token, own = token + tl.program_id(0) % TOKENS, tl.program_id(0).to(tl.int64) * blocks * _KEYS

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor, float32, float64, int32, int64
 
 from temper.kernels.gpu.softmax import block_peak, block_sums, inverse_temperature, load_block, read_sums, row_blocks
-from temper.kernels.gpu.tiles import NEVER, await_inputs, checked, launch
+from temper.kernels.gpu.tiles import NEVER, checked, launch
 
 _WAYS, _PASSES = 16, 2
 _PEAK, _INVERSE, _SCALE, _ENOUGH, _FIRST, _LEFT, _BEFORE, _FIELDS = map(tl.constexpr, range(8))
@@ -70,7 +70,6 @@ def _begin(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    await_inputs()
     row, inverse = tl.program_id(0), inverse_temperature(temperatures)
     peak, _, totals, moments = read_sums(sums, inverse, VOCAB, BLOCK, BLOCKS)
     limit, total = tl.load(limits + row), tl.sum(totals.to(tl.float64), 0)
@@ -105,7 +104,6 @@ def _tally(
     BLOCKS: tl.constexpr,
 ) -> None:
     """Divides the bins in question into `WAYS` parts, and sums a block's sizes up to the end of each but the last."""
-    await_inputs()
     first, part = _read(states, _FIRST), _read(states, _LEFT) * (1 / WAYS)
     own = tallies + tl.program_id(0) * WAYS * BLOCKS + tl.program_id(1)
     if (part > 0) & (_bin(block_peak(sums, BLOCKS), states, BINS) < first + (WAYS - 1) * part):
@@ -127,7 +125,6 @@ def _narrow(
     BLOCKS: tl.constexpr,
 ) -> None:
     """Leaves in question the first part up to whose end there is enough."""
-    await_inputs()
     way, block = tl.arange(0, WAYS), tl.arange(0, BLOCKS)[None, :]
     at, exists = (tl.program_id(0) * WAYS + way[:, None]) * BLOCKS + block, block * BLOCK < VOCAB
     sizes = tl.sum(tl.load(tallies + at, mask=exists & (way[:, None] < WAYS - 1), other=0.0).to(tl.float64), 1)
@@ -152,7 +149,6 @@ def _gather(
     BLOCKS: tl.constexpr,
 ) -> None:
     """Lists the tokens of the bin in which the set ends, in any order."""
-    await_inputs()
     row, last = tl.program_id(0), _read(states, _FIRST)
     if (_read(states, _LEFT) > 0) & (_bin(block_peak(sums, BLOCKS), states, BINS) <= last):
         # A thread holds whole columns, and so needs the other threads only to find where each column begins.
@@ -186,7 +182,6 @@ def _search(
     BLOCK: tl.constexpr,
 ) -> None:
     """Halves the range of the gathered tokens' keys until it holds one token, which is the set's last."""
-    await_inputs()
     row, place = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     own, ids, count = logits + row * VOCAB, gathered + row * VOCAB, tl.load(counts + row)
     missing = tl.maximum((tl.load(_field(states, _ENOUGH)) - tl.load(_field(states, _BEFORE))) * _ONE, 1.0)
@@ -223,7 +218,6 @@ def _cut(
     BLOCKS: tl.constexpr,
 ) -> None:
     """With no gathered token, the row is not cut, or all its tokens are not enough."""
-    await_inputs()
     row, ids = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     own, bar, peak = logits + row.to(tl.int64) * VOCAB + ids, tl.load(bars + row), block_peak(sums, BLOCKS)
     if (tl.load(counts + row) > 0) & (peak > NEVER):

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from temper.kernels.gpu import quantized
 from temper.kernels.gpu.product_tiles import Tiling, choose, corner, count_tiles, halves, is_hopper, store_sums
-from temper.kernels.gpu.tiles import await_inputs, checked, has_wide_tiles, launch, row_stride
+from temper.kernels.gpu.tiles import checked, has_wide_tiles, launch, row_stride
 
 
 def _tile(rows: int, columns: int, depth: int, warps: int, stages: int) -> Tiling:
@@ -61,7 +61,6 @@ def _linear(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    await_inputs()
     top, left = corner(tl.program_id(0), rows, width, ROWS, COLUMNS)
     row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[:, None]
     k = tl.arange(0, DEPTH)[None, :]
@@ -113,7 +112,6 @@ def _persistent_linear(
     DEPTH: tl.constexpr,
 ) -> None:
     """A program for each core takes tile after tile, and loads the next by TMA while it stores the last."""
-    await_inputs()
     first, step = tl.program_id(0), tl.num_programs(0)
     stored = first - step  # With a counter of their own, the stores do not hold back the next tile's loads.
     for number in tl.range(first, tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), step, flatten=True):

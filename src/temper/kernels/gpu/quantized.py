@@ -27,7 +27,7 @@ from temper.kernels.gpu.product_tiles import (
     is_hopper,
     store_sums,
 )
-from temper.kernels.gpu.tiles import await_inputs, cover, launch, padded, ragged_tiles
+from temper.kernels.gpu.tiles import cover, launch, padded, ragged_tiles
 from temper.kernels.metadata import FP8, LARGEST_CODE, SCALE_BLOCK
 
 _BLOCK = tl.constexpr(SCALE_BLOCK)
@@ -85,7 +85,6 @@ def _quantize(
     LARGEST: tl.constexpr,
 ) -> None:
     """Each matrix of a stack takes `rows` rows of `x`, and of any `frozen` scales."""
-    await_inputs()
     row, block = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS), tl.program_id(1)
     source, live = tl.program_id(2).to(tl.int64) * rows + row, row < rows
     column = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
@@ -171,7 +170,6 @@ def _quantized_linear(
     BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    await_inputs()
     top, left = corner(tl.program_id(0), rows, outputs, ROWS, COLUMNS)
     row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
     sums = _block_product(x, x_height, row, row < rows, weight, weight_height, column, width, BLOCKS, STAGES)
@@ -201,7 +199,6 @@ def _quantized_grouped_linear(
     BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    await_inputs()
     across = tl.cdiv(outputs, COLUMNS)
     group, begin, end = find_rows(firsts, count, tl.program_id(0) // across, ROWS, GROUPS)
     if begin >= end:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, bfloat16, float32
 
-from temper.kernels.gpu.tiles import await_inputs, checked, cover, launch, padded, row_tiles, tile
+from temper.kernels.gpu.tiles import checked, cover, launch, padded, row_tiles, tile
 from temper.kernels.metadata import Rotation
 
 _BACKWARD_TILES = 8
@@ -32,7 +32,6 @@ def _norm(
     COLUMNS: tl.constexpr,
 ) -> None:
     """RMSNorm, or with a bias LayerNorm, of the first NORMED columns. The others are only rounded."""
-    await_inputs()
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     given = tl.load(x + row * WIDTH + column, mask=inside, other=0.0)
     values = tl.where(column < NORMED, given, 0.0)
@@ -93,7 +92,6 @@ def _add_rms_norm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    await_inputs()
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     values = tl.load(x + row * WIDTH + column, mask=inside, other=0.0)
     total = values * _inverse_rms(values, eps, WIDTH) * tl.load(gain + column, mask=column < WIDTH, other=0.0)
@@ -122,7 +120,6 @@ def _rope(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Here a row is one head of one token. Of a token's PER_TOKEN heads, the first HEADS turn."""
-    await_inputs()
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     turns = row % PER_TOKEN < HEADS
     stays = inside & ~(turns & (column >= OFFSET) & (column < OFFSET + 2 * HALF))

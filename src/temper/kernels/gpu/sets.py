@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor, float32, int32, uint8
 
 from temper.kernels import deflate
-from temper.kernels.gpu.tiles import NEVER, await_inputs, checked, cover, launch, padded
+from temper.kernels.gpu.tiles import NEVER, checked, cover, launch, padded
 
 _SHORTEST, _LONGEST = tl.constexpr(deflate.SHORTEST_MATCH), tl.constexpr(deflate.LONGEST_MATCH)
 _HEADER, _HEADER_BITS, _END_BITS = map(tl.constexpr, (deflate.HEADER, deflate.HEADER_BITS, deflate.END_BITS))
@@ -19,7 +19,6 @@ _PACK, _WARPS = 4096, 16
 def _bitmaps(
     logits: tl.tensor, bitmaps: tl.tensor, VOCAB: tl.constexpr, BYTES: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    await_inputs()
     row, at, bit = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, 8)
     ids = at[:, None] * 8 + bit[None, :]
     is_kept = tl.load(logits + row * VOCAB + ids, mask=ids < VOCAB, other=NEVER) > NEVER
@@ -56,7 +55,6 @@ def _pack_sets(
     BLOCK: tl.constexpr,
 ) -> None:
     """A run's first byte writes its literal, and the last byte of each match writes that match."""
-    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     own, words = bitmaps + row * BYTES, streams + row * WORDS + 1
     end, run = tl.full((), _HEADER_BITS, tl.int32), tl.zeros((), tl.int32)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, bfloat16, float32, int32
 
-from temper.kernels.gpu.tiles import NEVER, await_inputs, checked, cover, launch, padded
+from temper.kernels.gpu.tiles import NEVER, checked, cover, launch, padded
 
 _BLOCK, _WARPS = 4096, 4
 _PER_ROW = ["temperatures", "tokens", "logprobs", "entropies", "normalizers", "uniforms", "dy"]
@@ -49,7 +49,6 @@ def _block_sums(
     BLOCKS: tl.constexpr,
 ) -> None:
     """A block's peak, and for its exponents x below that peak the sums of exp(x) and of x exp(x)."""
-    await_inputs()
     block = load_block(logits, tl.program_id(1), VOCAB, BLOCK)[1]
     peak = tl.max(block, 0)
     exponents = (block - tl.where(peak == NEVER, 0.0, peak)) * inverse_temperature(temperatures)
@@ -91,7 +90,6 @@ def _log_softmax(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    await_inputs()
     row, inverse = tl.program_id(0), inverse_temperature(temperatures)
     peak, _, totals, moments = read_sums(sums, inverse, VOCAB, BLOCK, BLOCKS)
     token, total = tl.load(tokens + row), tl.sum(totals, 0)
@@ -141,7 +139,6 @@ def _sample(
     BLOCKS: tl.constexpr,
 ) -> None:
     """Finds the block, and then the token in it. A greedy row has mass only at its peak, and the quantile 0."""
-    await_inputs()
     row, inverse = tl.program_id(0), inverse_temperature(temperatures)
     peak, peaks, totals, _ = read_sums(sums, inverse, VOCAB, BLOCK, BLOCKS)
     is_greedy = tl.load(temperatures + row) == 0

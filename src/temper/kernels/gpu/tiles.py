@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from temper.kernels.metadata import PAGE_TOKENS
 
@@ -41,24 +40,11 @@ def launch(kernel: Any, grid: Sequence[int], first: Any, /, *arguments: object, 
             binary[(*grid, 1, 1)[:3]](*values.values())
             return
     with torch.cuda.device(gpu), _LOCKS.setdefault(id(kernel), threading.Lock()):
-        overlaps = "await_inputs" in kernel.fn.__code__.co_names and torch.cuda.get_device_capability(gpu)[0] >= 9
-        binary = kernel[tuple(grid)](first, *arguments, **{"enable_fp_fusion": False, "launch_pdl": overlaps} | options)
+        binary = kernel[tuple(grid)](first, *arguments, **{"enable_fp_fusion": False} | options)
     if isinstance(binary, CompiledKernel):  # The interpreter has none.
         bind, binaries = _LOADED.setdefault((id(kernel), gpu), (kernel.device_caches[gpu][-1], {}))
         _, form, settings = bind(first, *arguments, **options)
         binaries[*form, *settings.items()] = binary
-
-
-@triton.jit
-def await_inputs() -> None:
-    """From Hopper on, a kernel that calls this starts while the one before it still runs, and waits for that one here.
-
-    That is programmatic dependent launch, which closes the gap between two short kernels. The call must be the first
-    statement of the kernel itself. The next kernel may start only after the wait, so that at most one sits idle.
-    """
-    if tl.target_info.cuda_capability_geq(9):
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 def has_wide_tiles(device: torch.device) -> bool:
