@@ -272,7 +272,7 @@ def test_attention_ignores_how_a_sequence_is_chunked_and_batched(sized, small, l
     [(Heads(2, 1, 20).shape, QWEN, 0, 0), (Heads(2, 1, 8).shape, QWEN, 0.6, 0), (MLA._replace(queries=2), GLM, 0, 0.7)],
 )
 def test_attention_is_the_same_however_its_keys_are_split(sized, monkeypatch, small, large, window, top_k):
-    """The last tokens lie on both sides of a chunk's end. Dense heads have sinks. The tallest tile agrees too."""
+    """The last tokens lie on both sides of a chunk's end. Dense heads have sinks."""
     from temper.kernels.gpu import attend
 
     monkeypatch.setattr(attend, "_CHUNK_BLOCKS", sized(1, attend._CHUNK_BLOCKS))
@@ -311,8 +311,6 @@ def test_attention_is_the_same_however_its_keys_are_split(sized, monkeypatch, sm
     for ways_and_slots in ((1, 1), (2, 3)):
         monkeypatch.setattr(attend, "_split", lambda *_, split=ways_and_slots: split)
         assert last_rows(4).equal(whole)
-    monkeypatch.setattr(attend, "_tile", lambda *_: attend.tile_for(attend._TILES, shape, GPU))
-    assert last_rows(1).equal(whole[-1:])
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@
 
 A tile holds the queries of some tokens for one key head. Keys come in blocks fixed by position, or by place in the
 selection. A block that a query cannot see multiplies its sums by exactly 1 and adds exactly 0, so a token's result does
-not depend on its neighbours in the tile, or on how many they are. Keys behind the sliding window of a tile's first
-query are never read.
+not depend on its neighbours in the tile. Keys behind the sliding window of a tile's first query are never read.
 
 Each chunk of 8 blocks gets a softmax of its own, and the chunks are folded together from first to last. One program
 may take all of a tile's keys, or several may share the chunks and leave the fold to a second kernel, to equal bits.
@@ -11,14 +10,12 @@ may take all of a tile's keys, or several may share the chunks and leave the fol
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor, bfloat16, float32
 
 from temper.kernels.gpu.attend_tiles import (
     JIT_LOG2_E,
-    LEAST,
     LOG2_E,
     Tile,
     Tiles,
@@ -52,27 +49,17 @@ from temper.kernels.gpu.tiles import (
 from temper.kernels.metadata import AttentionMetadata, AttentionShape
 
 _TILES: Tiles = {
-    128: (Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)),
+    128: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 2)),
     256: (Tile(64, 64, 8, 2), Tile(32, 32, 8, 2)),
     512: (Tile(32, 32, 8, 2), Tile(16, 32, 8, 1)),
     576: (Tile(32, 64, 8, 3), Tile(16, 32, 8, 2)),
 }
+"""A tile never depends on the batch, so engine and trainer multiply with the same instructions."""
 _CHUNK_BLOCKS = 8
 _ENOUGH_QUERIES, _MOST_PARTIALS = 1 << 15, 1 << 24
 _STATS = tl.constexpr(4)
 """A partial result is its sums of values, then its peak, its total, how many partials its query has, and a gap."""
 _FOLDED_AT_ONCE = tl.constexpr(16)
-
-
-def _tile(shape: AttentionShape, device: torch.device, rows: int, spans: int) -> Tile:
-    """Decoding gets the lowest tile, with the same blocks of keys.
-
-    On Hopper that takes another instruction, which rounds alike. The large Blackwells' is not known to.
-    """
-    tall = tile_for(_TILES, shape, device)
-    if rows * (shape.queries // shape.kv) > 2 * LEAST * spans or torch.cuda.get_device_capability(device)[0] == 10:
-        return tall
-    return tall._replace(queries=LEAST, warps=4 if shape.dim <= 256 else 8)
 
 
 def _split(rows: int, places: int, keys: int, chunk: int, row_size: int) -> tuple[int, int]:
@@ -276,7 +263,7 @@ def sparse_attention(
 ) -> Tensor:
     rows, spans, top_k = len(queries), len(metadata.spans), 0 if selection is None else selection.shape[1]
     out = queries.new_empty(rows, shape.queries * shape.value_dim)
-    options = tiling(shape, _tile(shape, queries.device, rows, spans), selects=selection is not None)
+    options = tiling(shape, tile_for(_TILES, shape, queries.device), selects=selection is not None)
     if log_totals is None:
         log_totals = queries.new_empty(rows, shape.queries, dtype=float32)
     programs = ragged_tiles(rows * options["PER"], spans, options["QUERIES"]) * shape.kv
