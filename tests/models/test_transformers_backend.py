@@ -72,6 +72,14 @@ def test_each_family_takes_steps_with_a_critic_and_saves_what_it_has_learnt(tmp_
     assert (project.model / "config.json").read_text() == (project.out / "final/config.json").read_text()
 
 
+def test_no_kernel_is_fetched_from_the_hub(gpt2, monkeypatch):
+    asked = []
+    monkeypatch.setattr(transformers.modeling_utils, "_kernels_enabled", lambda: True)  # As it is beside a GPU.
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, uses, *rest: asked.append(uses))
+    load_engine(open_any_model(gpt2.model), EngineConfig())
+    assert asked == [False]
+
+
 def test_a_recurrent_model_does_not_continue_the_request_before(tmp_path, word_model):
     engine = load_engine(open_any_model(save_other(tmp_path, word_model, "recurrent_gemma")), EngineConfig())
     [_], [output] = run(engine, [Request([3, 4, 5, 6], 4)]), run(engine, [Request([5], 4)])

@@ -105,7 +105,7 @@ def load(folder, role=Role.FORWARD):
 
 def reference(folder, dtype=torch.float32):
     auto = _auto_class(transformers.AutoConfig.from_pretrained(folder))
-    model = auto.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    model = auto.from_pretrained(folder, dtype=dtype, experts_implementation="eager", use_kernels=False)
     for name, module in model.named_modules():  # As in vLLM, SGLang and slime. transformers leaves these at 1e-6.
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
             module.variance_epsilon = model.config.get_text_config().rms_norm_eps
