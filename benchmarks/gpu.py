@@ -117,7 +117,7 @@ def main():
     tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--gpu", "tests/gpu"]
     tests += ["--continue-on-collection-errors", "--ignore", "tests/gpu/test_compiling.py", "--shard"]
     checks = {f"parity {name}": [*part, "parity", name] for name in PARITY}
-    checks |= {f"compile for speed {name}": [*part, "compile", name] for name in SPEED if name != "kernels"}
+    checks |= {f"compile {name}": [*part, "compile", name] for name in SPEED if name != "kernels"}
     checks |= {f"tests {number}": [*tests, str(number), str(SHARDS)] for number in range(SHARDS)}
     timings = {f"speed {name}": [*part, "speed", name] for name in SPEED}
     chosen = ({name: one for name, one in group.items() if options.only in name} for group in (checks, timings))
