@@ -74,7 +74,7 @@ def test_each_family_takes_steps_with_a_critic_and_saves_what_it_has_learnt(tmp_
 
 def test_no_kernel_is_fetched_from_the_hub(gpt2, monkeypatch):
     asked = []
-    monkeypatch.setattr(transformers.modeling_utils, "_kernels_enabled", lambda: True)  # As it is beside a GPU.
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
     monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, uses, *rest: asked.append(uses))
     load_engine(open_any_model(gpt2.model), EngineConfig())
     assert asked == [False]

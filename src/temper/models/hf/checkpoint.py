@@ -134,7 +134,7 @@ class HfCheckpoint(BaseCheckpoint):
         files = self._weight_files()
         with self._explaining(), _alone(files) as folder:
             safely = {"trust_remote_code": False, "use_safetensors": True, "local_files_only": True}
-            safely["use_kernels"] = False  # Or, beside a GPU, transformers fetches code from the hub and runs it.
+            safely["use_kernels"] = False  # By default transformers may fetch kernels from the hub, and run them.
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 folder, config=self._settings(), dtype=dtype, output_loading_info=True, **safely
             )
