@@ -59,4 +59,5 @@ def test_a_model_is_measured(capsys, monkeypatch, name):
 def test_the_kernels_are_measured(monkeypatch):
     monkeypatch.setattr(ops, "microseconds", lambda work: (work(), 1.0)[1])
     assert len(ops.matmul(GPU, 3, 5, 7)) > 4
-    assert len(ops.decoding(GPU, 2, 20, Heads(2, 1, 16))) == 4 and len(ops.training(GPU, 20, Heads(2, 1, 16))) == 5
+    assert len(ops.decoding(GPU, 2, 20, Heads(2, 1, 16))) == 4
+    assert ops.training(GPU, 20, Heads(2, 1, 16)).keys() == {"forward", "backward", "sdpa_forward", "sdpa_backward"}
