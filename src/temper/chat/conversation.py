@@ -42,6 +42,7 @@ class Conversation:
         self._prefill = ""
         self._stop_token: int | None = None
         self._cut_in_reasoning = False
+        self._bridged: tuple[list[Message], RenderedPrompt] | None = None
 
     def open(self, prompt: Prompt) -> list[int]:
         """The ids of the first context."""
@@ -114,6 +115,12 @@ class Conversation:
         return self.restart([*map(_cleared, self.history[:start]), *self.history[start:]])
 
     def _bridge(self, messages: list[Message]) -> RenderedPrompt:
+        """The last result is kept, since an observation's `cost` is asked just before it is observed."""
+        if self._bridged is None or self._bridged[0] != messages:
+            self._bridged = messages, self._render_bridge(messages)
+        return self._bridged[1]
+
+    def _render_bridge(self, messages: list[Message]) -> RenderedPrompt:
         if not self._renderer:
             return RenderedPrompt(self._tokenizer.encode_continuation(_joined(messages), self._max_tokens), "")
         return self._renderer.bridge(self.history[-1], self._stop_token, messages, self._cut_in_reasoning)
@@ -121,6 +128,7 @@ class Conversation:
     def _record(self, messages: list[Message]) -> None:
         self.messages += messages
         self.history += messages
+        self._bridged = None
 
     def _require(self, call: str) -> None:
         if self._awaits != call:

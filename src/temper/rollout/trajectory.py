@@ -83,13 +83,19 @@ class TrajectoryBuilder:
         """Sample the next reply. With `summary_tokens` it is a summary, which stop strings do not end."""
         segment, start = self._segment, len(self._segment.tokens)
         end = start + min(summary_tokens or self._config.max_new_tokens, self.budget)
-        request = replace(self._policy.request, seed=derive_seed(self._seed, len(self._episode.segments)))
+        common = self._policy.request
         if summary_tokens:
-            request = replace(request, stop_when=None, stop_strings=())
+            common = replace(common, stop_when=None, stop_strings=())
         reason = "abort"
         while reason == "abort" and len(segment.tokens) < end:  # An aborted request goes on with what it has left.
-            request = replace(request, prompt=tuple(segment.tokens), max_new_tokens=end - len(segment.tokens))
-            request = replace(request, cache_epoch=self._cache_epoch, routes_from=len(segment.routes or ()))
+            request = replace(
+                common,
+                prompt=tuple(segment.tokens),
+                max_new_tokens=end - len(segment.tokens),
+                seed=self._segment_seed,
+                cache_epoch=self._cache_epoch,
+                routes_from=len(segment.routes or ()),
+            )
             generation = await self._policy.engine.generate(request)
             segment.act(generation)
             self._episode.draft_rounds += generation.draft_rounds
@@ -126,7 +132,7 @@ class TrajectoryBuilder:
         self._segment = Segment()
         self._segment.observe(tokens)
         self._episode.segments.append(self._segment)
-        self._cache_epoch = None
+        self._segment_seed, self._cache_epoch = derive_seed(self._seed, len(self._episode.segments)), None
 
     def _can_summarize(self) -> bool:
         return self.budget > 0 and self.room > self._conversation.cost([], self._config.compaction.request_message())
