@@ -177,6 +177,24 @@ def test_the_working_does_not_stand_in_for_an_answer_that_cannot_be_read(grade, 
     assert grade(reply, "18") == 0
 
 
+@pytest.mark.parametrize(
+    "echo",
+    ["65 - 27", "19+19", "19 * 2", r"19 \times 2", "76 / 2", r"76 \div 2", r"\frac{76}{2}", "(20 - 1) * 2", "40 + -2"],
+)
+def test_repeating_an_arithmetic_question_does_not_answer_it(grade, echo):
+    for frame in ("I must find {}.", "The answer is {}.", r"\boxed{{{}}}"):
+        assert grade(frame.format(echo), "38") == 0
+        assert grade(frame.format(f"{echo} = 38"), "38") == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [(r"\boxed{3.8 \times 10^{3}}", "3800"), ("It is 3/8.", "0.375"), (r"\boxed{2^{10}}", "1024"), ("38 km/h", "38")],
+)
+def test_another_way_to_write_a_number_is_no_arithmetic(grade, reply, answer):
+    assert grade(reply, answer) == 1
+
+
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     st.fractions(-10_000, 10_000, max_denominator=50),

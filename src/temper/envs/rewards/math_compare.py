@@ -27,6 +27,9 @@ _UNIT = re.compile(rf"(?<=[\d}})a-z%])(?:{_SPACE}*(?:{_TEXT}{_POWER}/?)+|{_PLAIN
 _LETTER_UNIT = re.compile(rf"([-\d.,/]+)(?:{_SPACE}+[mgshlA-Z]|[mgL])(?:/[a-z]+)?{_POWER}")
 _TIME = re.compile(r"0?(\d+:\d\d)([ap]m)?")
 _BASE = re.compile(r"(\w+?)_\{?(\d+)\}?")
+_WRITTEN_OUT = re.compile(r"-?\d[\d,]*(\.\d+)?")
+_OPERATION = re.compile(r"[\d)}](?:[-+]|(?:\*|\\times|\\cdot)(?!10\^))[-\d(]")
+_DIVISION = re.compile(r"[\d)](?:/|\\div)[-\d(]|\\[dt]?frac")
 _DECIMALS = 6
 
 logging.getLogger("math_verify.grader").setLevel(logging.ERROR)  # It warns that its wall-clock limit is off.
@@ -85,6 +88,8 @@ def _same(expected: _Answer, given: _Answer) -> bool:
             return ours[1] == theirs[1] and (ours[2] == theirs[2] or not (ours[2] and theirs[2]))
     if expected.value is None or given.value is None or _has_ellipsis(expected.text) != _has_ellipsis(given.text):
         return False
+    if _is_left_undone(expected.text, given.text):
+        return False
     # 25% is 25 where the question asks for a percentage, and 0.25 where it asks for a share.
     pairs = [(expected.value, given.value)]
     if expected.bare is None and given.bare is not None:
@@ -92,6 +97,14 @@ def _same(expected: _Answer, given: _Answer) -> bool:
     elif given.bare is None and expected.bare is not None and not re.search(r"\d[a-zL](\^.*)?$", expected.text):
         pairs.append((expected.bare, given.value))
     return any(_equal(*pair) for pair in pairs)
+
+
+def _is_left_undone(expected: str, given: str) -> bool:
+    """Whether arithmetic is given for a number. If that counted, a reply could repeat "65 - 27" from its question."""
+    if not (number := _WRITTEN_OUT.fullmatch(expected)):
+        return False
+    given = re.split(r"=|\\approx", given)[-1]
+    return bool(_OPERATION.search(given) or (not number[1] and _DIVISION.search(given)))
 
 
 def _parse(latex: str) -> Any:
