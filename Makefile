@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= runs
 SEED ?= 0
 
-.PHONY: install sandbox browser demo demo-shell demo-glm demo-pipeline demo-effort demo-agent demo-gpt2 test test-slow lint bench gpu-check
+.PHONY: install sandbox browser demo demo-shell demo-glm demo-pipeline demo-effort demo-agent demo-gpt2 demo-reasoning-gym demo-textarena demo-distill test test-slow lint bench gpu-check
 
 install: $(VENV)/.installed
 
@@ -27,6 +27,24 @@ demo-pipeline demo-effort demo-agent demo-gpt2: demo-%: install
 	$(BIN)/temper train examples/$*/recipe.toml --out $(OUT)/$* seed=$(SEED) $(ARGS)
 
 demo-agent: sandbox
+
+SMOL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+demo-reasoning-gym: install
+	$(PIP) reasoning-gym==0.1.25
+	$(BIN)/python examples/reasoning-gym/make_data.py
+	$(BIN)/temper train examples/reasoning-gym/recipe.toml --out $(OUT)/reasoning-gym seed=$(SEED) $(ARGS)
+	$(BIN)/temper eval $(OUT)/reasoning-gym/final --suites $(OUT)/reasoning-gym --baseline $(SMOL)
+
+demo-textarena: install
+	$(PIP) textarena==0.7.4
+	$(BIN)/temper train examples/textarena/recipe.toml --out $(OUT)/textarena seed=$(SEED) $(ARGS)
+	$(BIN)/temper eval $(OUT)/textarena/final --suites $(OUT)/textarena --baseline $(SMOL) --output $(OUT)/textarena-games.jsonl
+	$(BIN)/python examples/textarena/compaction.py $(OUT)/textarena $(OUT)/textarena-games.jsonl
+
+demo-distill: install
+	$(BIN)/temper train examples/distill/recipe.toml --out $(OUT)/distill seed=$(SEED) $(ARGS)
+	$(BIN)/python examples/distill/kl.py $(OUT)/distill
 
 sandbox:
 	sh scripts/install-bubblewrap.sh
