@@ -184,12 +184,37 @@ def test_the_working_does_not_stand_in_for_an_answer_that_cannot_be_read(grade, 
 def test_repeating_an_arithmetic_question_does_not_answer_it(grade, echo):
     for frame in ("I must find {}.", "The answer is {}.", r"\boxed{{{}}}"):
         assert grade(frame.format(echo), "38") == 0
-        assert grade(frame.format(f"{echo} = 38"), "38") == 1
+        assert grade(frame.format(f"{echo} = 38"), "38") == grade(frame.format(f"38 = {echo}"), "38") == 1
+
+
+@pytest.mark.parametrize(
+    ("echo", "answer"),
+    [
+        ("7.5 / 3", "2.5"),
+        ("10 ÷ 4", "2.5"),
+        ("76/2", "38.0"),
+        ("1/2 + 1/3", "5/6"),
+        (r"\frac{1}{2} + \frac{1}{3}", r"\frac{5}{6}"),
+        ("65 - 27", r"38\%"),
+        ("34 + sqrt(16)", "38"),
+        ("0.25 + .25", ".5"),
+        ("65 - 27 = 65 - 27", "38"),
+    ],
+)
+def test_arithmetic_answers_no_plain_number_of_any_kind(grade, echo, answer):
+    assert grade(rf"\boxed{{{echo}}}", answer) == 0
 
 
 @pytest.mark.parametrize(
     ("reply", "answer"),
-    [(r"\boxed{3.8 \times 10^{3}}", "3800"), ("It is 3/8.", "0.375"), (r"\boxed{2^{10}}", "1024"), ("38 km/h", "38")],
+    [
+        (r"\boxed{3.8 \times 10^{3}}", "3800"),
+        ("It is 3/8.", "0.375"),
+        (r"\boxed{2^{10}}", "1024"),
+        ("38 km/h", "38"),
+        (r"\boxed{\sqrt{2}+1}", "2.414214"),
+        ("2/4", "2/4"),
+    ],
 )
 def test_another_way_to_write_a_number_is_no_arithmetic(grade, reply, answer):
     assert grade(reply, answer) == 1

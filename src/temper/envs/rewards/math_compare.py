@@ -4,6 +4,7 @@ math-verify parses and compares. This module corrects the cases that it gets wro
 """
 
 import logging
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,9 +28,9 @@ _UNIT = re.compile(rf"(?<=[\d}})a-z%])(?:{_SPACE}*(?:{_TEXT}{_POWER}/?)+|{_PLAIN
 _LETTER_UNIT = re.compile(rf"([-\d.,/]+)(?:{_SPACE}+[mgshlA-Z]|[mgL])(?:/[a-z]+)?{_POWER}")
 _TIME = re.compile(r"0?(\d+:\d\d)([ap]m)?")
 _BASE = re.compile(r"(\w+?)_\{?(\d+)\}?")
-_WRITTEN_OUT = re.compile(r"-?\d[\d,]*(\.\d+)?")
-_OPERATION = re.compile(r"[\d)}](?:[-+]|(?:\*|\\times|\\cdot)(?!10\^))[-\d(]")
-_DIVISION = re.compile(r"[\d)](?:/|\\div)[-\d(]|\\[dt]?frac")
+_PLAIN_NUMBER = re.compile(r"-?(?:[\d,.]+(?:/\d+|\\?%)?|\d*\\[dt]?frac\{\d+\}\{\d+\})")
+_OPERATION = re.compile(r"[\d)}%!](?:[-+]|(?:\*|\\times|\\cdot)(?!10\^))(?:[-\d(.]|\\[dt]?frac|\\sqrt)")
+_QUOTIENT = re.compile(r"([\d.)]+)(?:/|\\div)-?([\d.(]+)|frac\{-?([\d.]+)\}\{-?([\d.]+)\}")
 _DECIMALS = 6
 
 logging.getLogger("math_verify.grader").setLevel(logging.ERROR)  # It warns that its wall-clock limit is off.
@@ -46,10 +47,14 @@ class _Answer:
 
 
 def same(expected: str, given: str) -> bool:
+    first = given
     if "=" not in expected and not re.search(r",\D|[<>;]|\\[lgn]e|\b(and|or)\b|\\q?quad", given):
-        given = given.rpartition("=")[2]  # A calculation stands for its result.
+        first, given = given.partition("=")[0], given.rpartition("=")[2]  # A calculation stands for its result.
     try:
-        return _same(_read(expected), _read(given))
+        ours, theirs = _read(expected), _read(given)
+        if not _same(ours, theirs):
+            return False
+        return not _is_left_undone(ours, theirs) or (first != given and same(expected, first))  # 38 = 65 - 27
     except Exception:  # SymPy raises all kinds on odd formulas, and an error would let a reply escape its 0.
         return False
 
@@ -88,8 +93,6 @@ def _same(expected: _Answer, given: _Answer) -> bool:
             return ours[1] == theirs[1] and (ours[2] == theirs[2] or not (ours[2] and theirs[2]))
     if expected.value is None or given.value is None or _has_ellipsis(expected.text) != _has_ellipsis(given.text):
         return False
-    if _is_left_undone(expected.text, given.text):
-        return False
     # 25% is 25 where the question asks for a percentage, and 0.25 where it asks for a share.
     pairs = [(expected.value, given.value)]
     if expected.bare is None and given.bare is not None:
@@ -99,12 +102,18 @@ def _same(expected: _Answer, given: _Answer) -> bool:
     return any(_equal(*pair) for pair in pairs)
 
 
-def _is_left_undone(expected: str, given: str) -> bool:
+def _is_left_undone(expected: _Answer, given: _Answer) -> bool:
     """Whether arithmetic is given for a number. If that counted, a reply could repeat "65 - 27" from its question."""
-    if not (number := _WRITTEN_OUT.fullmatch(expected)):
+    text = re.split(r"=|\\approx", given.text)[-1]
+    if text == expected.text or not _PLAIN_NUMBER.fullmatch(expected.text):
         return False
-    given = re.split(r"=|\\approx", given)[-1]
-    return bool(_OPERATION.search(given) or (not number[1] and _DIVISION.search(given)))
+    quotients = [[part for part in match if part] for match in _QUOTIENT.findall(text)]
+    is_undone = bool(_OPERATION.search(text)) or not all(_is_lowest_terms(*parts) for parts in quotients)
+    return is_undone and not (_is_number(given.value) and given.value.doit().is_irrational)
+
+
+def _is_lowest_terms(above: str, below: str) -> bool:
+    return (above + below).isdecimal() and math.gcd(int(above), int(below)) == 1
 
 
 def _parse(latex: str) -> Any:
