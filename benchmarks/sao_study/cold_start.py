@@ -1,31 +1,32 @@
 """The model that every run starts from: random weights, then SFT on a careless walker's trips."""
 
 import json
+from collections.abc import Sequence
+from itertools import count, islice
 from pathlib import Path
 
-from sao_study import lake
+from sao_study.tasks import Task
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from temper import api
 from temper.files import replacing_file
 
 UNKNOWN, END = "<|unk|>", "<|end|>"
-# It adds nothing but the end of a turn, so SFT's messages and RL's plain text are the same tokens.
-TEMPLATE = "{% for m in messages %}{{ m.content }} {% if m.role == 'assistant' %}" + END + "{% endif %}{% endfor %}"
-SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
+SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
 BATCH = 32
 FIRST_SEED = 2 * 10**9
 """Apart from the seeds of RL's tasks."""
 
 
-def cold_start(folder: Path, steps: int) -> Path:
+def cold_start(task: Task, folder: Path) -> Path:
     """Does whatever part is not done yet, and returns the model's folder."""
-    random, data = folder / "random", folder / "demonstrations.jsonl"
+    random, data, steps = folder / "random", folder / "demonstrations.jsonl", task.sft_steps
     if not (random / "config.json").exists():
-        api.model_init(_write_config(folder / "config"), random)
+        api.model_init(write_config(task, folder / "config"), random)
     if not data.exists():
+        rows = (row(task, texts) for seed in count(FIRST_SEED) for texts in task.demonstrations(seed))
         with replacing_file(data) as file:
-            file.writelines(json.dumps(lake.demonstration(FIRST_SEED + n)) + "\n" for n in range(steps * BATCH))
+            file.writelines(json.dumps(one) + "\n" for one in islice(rows, steps * BATCH))
     recipe = {
         "model": str(random),
         "device": "cpu",
@@ -39,16 +40,30 @@ def cold_start(folder: Path, steps: int) -> Path:
     return api.train(recipe, folder / "sft").final
 
 
-def _write_config(folder: Path) -> Path:
+def row(task: Task, texts: Sequence[str]) -> dict[str, list[int]]:
+    """An SFT row with the tokens that an episode would have. `texts` are views and replies in turn."""
+    ids, marked = _vocabulary(task), []
+    for view, reply in zip(texts[::2], texts[1::2], strict=True):
+        marked += [(word, int(task.learns_views and bool(marked))) for word in view.split()]
+        marked += [(word, 1) for word in reply.split() + [END] * task.ends_turns]
+    return {"input_ids": [ids[word] for word, _ in marked], "loss_mask": [mark for _, mark in marked]}
+
+
+def _vocabulary(task: Task) -> dict[str, int]:
+    return {word: number for number, word in enumerate([UNKNOWN, END, *task.words])}
+
+
+def write_config(task: Task, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    words = [UNKNOWN, END, *lake.WORDS]
-    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, UNKNOWN))
+    words = _vocabulary(task)
+    tokenizer = Tokenizer(models.WordLevel(words, UNKNOWN))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens([UNKNOWN, END])
     tokenizer.save(str(folder / "tokenizer.json"))
-    chat = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(chat))
-    config = {"model_type": "llama", "vocab_size": len(words), "max_position_embeddings": 64, "rope_theta": 100.0}
-    config |= {"eos_token_id": words.index(END), "initializer_range": 0.06}
-    (folder / "config.json").write_text(json.dumps(config | SHAPE))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    config = {"model_type": "llama", "vocab_size": len(words), "num_hidden_layers": task.layers, **SHAPE}
+    config |= {"max_position_embeddings": task.context, "rope_theta": 100.0}
+    config |= {"eos_token_id": words[END], "initializer_range": 0.06}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -1,4 +1,4 @@
-"""The task: cross a frozen lake to a corner. The policy never sees the map, only where each turn's moves took it."""
+"""Cross a frozen lake to a corner. The policy never sees the map, only where each turn's moves took it."""
 
 import random
 from functools import cache
@@ -36,30 +36,25 @@ TRIPS = [(cell, goal) for goal in GOALS for cell in CELLS if cell not in HOLES a
 
 class Lake:
     def __init__(self, seed):
-        self._rng = random.Random(seed)
-        (self.cell, self.goal), self.turns_left = self._rng.choice(TRIPS), TURNS
+        self.rng = random.Random(seed)
+        (self.cell, self.goal), self.turns_left = self.rng.choice(TRIPS), TURNS
 
-    async def reset(self):
-        return self.view()
-
-    async def step(self, reply):
-        return self.walk(reply.text.split())
-
-    async def score(self):
+    @property
+    def reward(self):
         return float(self.cell == self.goal)
 
-    def view(self):
+    def prompt(self):
         return "turns:{} to:{},{} at:{},{}".format(self.turns_left, *self.goal, *self.cell)
 
-    def walk(self, moves):
+    def act(self, moves):
         """The next view, or None at the end. Too many moves, or a word that is not one, waste the turn."""
         self.turns_left -= 1
         for move in moves if len(moves) <= MOVES_A_TURN and set(moves) <= set(MOVES) else ():
-            if self._rng.random() >= SLIP:
+            if self.rng.random() >= SLIP:
                 self.cell = moved(self.cell, move)
             if self.cell == self.goal or self.cell in HOLES:
                 return None
-        return self.view() if self.turns_left else None
+        return self.prompt() if self.turns_left else None
 
 
 @cache
@@ -82,18 +77,18 @@ def _walkers_move(cell, goal, rng):
     return rng.choice([move for move in MOVES if habit == "aimless" or far[move] == min(far.values())])
 
 
-def demonstration(seed):
-    """A trip by a poor walker, whether it arrives or not."""
-    lake, rng, messages = Lake(seed), random.Random(f"walker {seed}"), []
-    view = lake.view()
+def demonstrations(seed):
+    """Yields a poor walker's trip, whether it arrives or not, as views and replies in turn."""
+    lake, rng, texts = Lake(seed), random.Random(f"walker {seed}"), []
+    view = lake.prompt()
     while view is not None:
         cell, moves = lake.cell, []
         for _ in range(MOVES_A_TURN):
             moves.append(_walkers_move(cell, lake.goal, rng))
             cell = moved(cell, moves[-1])
-        messages += [{"role": "user", "content": view}, {"role": "assistant", "content": " ".join(moves)}]
-        view = lake.walk(moves)
-    return {"messages": messages, "arrived": lake.cell == lake.goal}
+        texts += [view, " ".join(moves)]
+        view = lake.act(moves)
+    yield texts
 
 
 def best_possible():
