@@ -19,7 +19,7 @@ RACE = ["sao", "grpo", "batch-mean", "low-alpha"]
 PANELS = [
     Panel("The maze by time: means over the seeds", "minutes", RACE),
     Panel("The maze by sampled tokens", "thousands", RACE),
-    Panel("Compaction on the maze", "minutes", ["sao", "untrained-summaries", "no-compaction"]),
+    Panel("Compaction on the maze", "minutes", ["sao", "no-compaction", "untrained-summaries-same-rate"]),
     Panel("The critic on the maze", "minutes", ["sao", "no-warm-up", "pretrained", "slow-critic"]),
     Panel("The lake at the default rate: every seed", "steps", ["lag-8", "lag-32"]),
     Panel("The lake at 5 times the rate", "steps", ["fast-lag-8", "fast-lag-32", "fast-dis"]),
