@@ -2,7 +2,7 @@
 
 docs/explanation/study.md has the method. Stop it at any time: the same command goes on. It writes results.json,
 tables.md and curves.svg, and ends with one line of JSON whose `ratio` is GRPO's time to a fixed reward over SAO's.
-Finished runs are never trained again, so give a new --out after you change a task, an arm or Temper.
+To measure another version of Temper, give a new --out.
 """
 
 import argparse

@@ -17,6 +17,7 @@ from temper.algorithms.base import Experience
 from temper.algorithms.sao import Sao, SaoConfig
 from temper.chat.tokenizer import Tokenizer
 from temper.episode import Episode, Segment
+from temper.errors import InputError
 from temper.generation import Generation
 from temper.recipe.load import load_stages
 from temper.rollout.agent_loop import agent_loop
@@ -97,6 +98,15 @@ def test_a_run_with_slow_tools_repeats(out, coin, tmp_path):
     first = learned("first")
     assert learned("second") == first
     assert any(loss for loss, *_ in first) and first[-1][-1] > first[0][-1] > 1
+
+
+def test_runs_from_before_an_edit_are_not_mixed_with_later_ones(tmp_path, monkeypatch):
+    study = plan.Plan(tmp_path / "study", arms=[])
+    study.carry_out(list)
+    study.carry_out(list)
+    monkeypatch.setattr(plan, "DESIGN", plan.DESIGN[1:])
+    with pytest.raises(InputError, match="Give another --out"):
+        study.carry_out(list)
 
 
 def test_the_clock_skips_waits_and_stands_still_while_a_thread_works():

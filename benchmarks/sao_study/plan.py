@@ -13,12 +13,16 @@ from sao_study.arms import ARMS, Setting
 from sao_study.cold_start import cold_start
 from sao_study.tasks import Task
 
+from temper.errors import InputError
 from temper.files import replacing_file
+from temper.seeds import derive_seed
 
 SEARCH_SEEDS = (100, 101)
 """No reported run has these, so a lucky search does not flatter an arm."""
 EARLIER_SEED, EARLIER_STEPS = 200, 20
 """A pre-trained critic learns from so many batches of the cold-started model."""
+DESIGN = ("*.toml", "arms.py", "cold_start.py", "gap.py", "lake.py", "maze.py", "runner.py", "switches.py", "tasks.py")
+"""The files that decide what a run does."""
 
 
 class Run(NamedTuple):
@@ -84,6 +88,7 @@ class Plan:
         return sorted(runs, key=lambda run: run.seed)
 
     def carry_out(self, train_all: Callable[[Sequence[Run]], None]) -> None:
+        self._check_design()
         for arm in map(ARMS.__getitem__, self.arms):
             if not model(self.out, arm.task).exists():
                 cold_start(arm.task, self.out / f"cold-start-{arm.task.name}")
@@ -91,6 +96,16 @@ class Plan:
                 self._sample_earlier_episodes(arm.task)
         train_all([run for run in self.search() if not run.file.exists()])
         train_all([run for run in self.runs() if not run.file.exists()])
+
+    def _check_design(self) -> None:
+        """Finished runs are never trained again, so runs from before and after an edit must not share a folder."""
+        files = sorted(file for pattern in DESIGN for file in Path(__file__).parent.glob(pattern))
+        design, record = str(derive_seed(*(file.read_text() for file in files))), self.out / "design.txt"
+        if record.exists() and record.read_text() != design:
+            raise InputError(f"a task or an arm has changed since the runs in {self.out} began. Give another --out")
+        self.out.mkdir(parents=True, exist_ok=True)
+        with replacing_file(record) as file:
+            file.write(design)
 
     def _run(self, arm: str, setting: Setting, seed: int) -> Run:
         return Run(arm, setting, seed, self.steps or ARMS[arm].task.steps, self.out)
