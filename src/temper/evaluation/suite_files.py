@@ -14,6 +14,7 @@ from temper.evaluation.held_out import eval_rollout
 from temper.evaluation.suite import Suite
 from temper.recipe.load import load_stages, read_toml
 from temper.recipe.monitoring import EvalConfig
+from temper.recipe.stages import merged_tables
 from temper.rollout.config import RolloutConfig
 from temper.settings import explain, validated, with_lower_keys
 from temper.spelling import did_you_mean
@@ -34,7 +35,7 @@ def make_suite(*tables: Table, folder: Path = Path()) -> Suite:
     for table in tables:
         if not isinstance(rollout := table.get("rollout", {}), Mapping):
             raise InputError("rollout must be a table, as in rollout.max_new_tokens = 256")
-        merged = {**merged, **table, "rollout": {**merged.get("rollout", {}), **rollout}}
+        merged = {**merged, **table, "rollout": merged_tables(merged.get("rollout", {}), dict(rollout))}
     try:
         return Suite.model_validate(merged, context={"folder": folder})
     except ValidationError as error:

@@ -43,7 +43,7 @@ def merged_stage(shared: Table, stage: Table, previous: str | None) -> Table:
     top, inner = shared.get("algorithm"), stage.get("algorithm")
     if isinstance(top, dict) and isinstance(inner, dict) and "name" in top:
         shared["algorithm"] = top if inner.get("name", top["name"]) == top["name"] else {}
-    table = _merged(shared, {key: value for key, value in stage.items() if key != "env"})
+    table = merged_tables(shared, {key: value for key, value in stage.items() if key != "env"})
     if "env" in stage:
         known = {EnvConfig.name_of(env): env for env in _listed(shared.get("env", [])) if isinstance(env, dict)}
         table["env"] = [_merged_env(env, known) for env in _listed(stage["env"])]
@@ -79,12 +79,14 @@ def _merged_env(env: Any, known: Mapping[str, Table]) -> Any:
             raise InputError(f'no [[env]] at the top of the file is called "{env}".{did_you_mean(env, known)}')
         return known[env]
     name = env.get("name") if isinstance(env, dict) else None
-    return _merged(known[name], env) if isinstance(name, str) and name in known else deepcopy(env)
+    return merged_tables(known[name], env) if isinstance(name, str) and name in known else deepcopy(env)
 
 
-def _merged(under: Table, over: Table) -> Table:
+def merged_tables(under: Table, over: Table) -> Table:
     both = {key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict)}
-    return under | {key: _merged(under[key], value) if key in both else deepcopy(value) for key, value in over.items()}
+    return under | {
+        key: merged_tables(under[key], value) if key in both else deepcopy(value) for key, value in over.items()
+    }
 
 
 def _listed(value: Any) -> list[Any]:
