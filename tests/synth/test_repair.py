@@ -14,10 +14,11 @@ from temper.envs.harbor.task import Task
 from temper.errors import InputError
 from temper.synth.config import SynthConfig
 from temper.synth.run import synthesize
-from tests.support.sandbox import sandbox_settings, write_files
+from tests.support.sandbox import mirror_settings, sandbox_settings, write_files
 from tests.synth.repositories import FILES, SHOP, TESTS, commit, files_in, without_audit, write_shop
 
 SOURCE = "src/shop/__init__.py"
+WRECKS_THE_RUNNER = "import os\ndef test_it(): os.write(3, b'junk')\n"
 
 
 def run(out, *repositories, **settings):
@@ -158,6 +159,7 @@ def test_bugs_that_tests_miss_or_cannot_tell_apart_are_dropped(tmp_path, no_audi
     [
         ({"tests/test_shop.py": "import absent\n"}, r"none of its tests passes.*No module named 'absent'.*--require"),
         ({"tests/test_shop.py": "def test_it(): 1 / 0\n"}, r"none of its tests passes.*division by zero\)$"),
+        ({"tests/test_shop.py": WRECKS_THE_RUNNER}, r"none of its tests passes \(the test runner: died .*Expecting"),
         ({"tests/test_shop.py": None}, "has no tests"),
         ({SOURCE: None}, "has no Python package"),
         ({"src/textwrap.py": ""}, "already holds textwrap"),
@@ -166,3 +168,11 @@ def test_bugs_that_tests_miss_or_cannot_tell_apart_are_dropped(tmp_path, no_audi
 def test_a_repository_that_cannot_be_used_is_refused(tmp_path, files, words):
     with pytest.raises(InputError, match=words):
         run(tmp_path / "out", write_shop(tmp_path / "shop", files))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_default_image_makes_tasks_without_a_registry(tmp_path):
+    config = SynthConfig(sandbox=mirror_settings(), budget={"tasks": 1})
+    funnel = asyncio.run(synthesize(tmp_path / "out", [write_shop(tmp_path / "shop")], config=config))
+    assert funnel.total.admitted == 1

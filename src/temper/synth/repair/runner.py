@@ -78,7 +78,7 @@ class ChildRun:
     stops_at_failure = True
 
     def __init__(self, plan: dict[str, Any], done: Collection[str] = ()) -> None:
-        self.plan, self.done, self.log = plan, done, os.memfd_create("outcomes")
+        self.plan, self.done, self.log = plan, done, _nameless_file()
         self.rank = {name: index for index, name in enumerate(plan.get("tests", ()))}
         self.failed = False
 
@@ -206,6 +206,13 @@ class PytestPlugin:
 
     def pytest_sessionfinish(self) -> None:
         os._exit(0)
+
+
+def _nameless_file() -> int:
+    """conda's builds of Python have no os.memfd_create, and tempfile is slow to import."""
+    descriptor = os.open(path := f"{REWARD}.outcomes", os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    os.unlink(path)
+    return descriptor
 
 
 def _message(error: BaseException) -> str:

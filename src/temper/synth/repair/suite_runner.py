@@ -125,14 +125,16 @@ class SuiteRunner:
     async def _run(
         self, plan: dict[str, Any], changes: Mapping[str, bytes], test_files: Mapping[str, bytes], timeout_s: float
     ) -> Outcomes:
-        """Returns no outcomes if the code under test wrecks the run."""
+        """If the run leaves no report, its one outcome is that the runner died."""
         tests = _tests_folder(test_files) | {"plan.json": json.dumps(plan).encode(), "reporter.py": _REPORTER}
         upload = {f"{WORKDIR}/{path}": File(data) for path, data in {**self.repository.installed, **changes}.items()}
         upload |= {f"/tests/{path}": File(data) for path, data in tests.items()}
         async with self.context.sandbox(self.image) as sandbox:
+            printed = ""
             try:
                 await sandbox.upload(upload | {"/logs/verifier": File(mode=0o755, kind="folder")})
-                await sandbox.run_apart(f"{_RUN} /tests/reporter.py", timeout_s)
+                printed = (await sandbox.run_apart(f"{_RUN} /tests/reporter.py", timeout_s)).output
                 return _OUTCOMES.validate_python(json.loads(await sandbox.read_file("/logs/verifier/report.json")))
-            except (SandboxEnded, FileError, ValueError):
-                return {}
+            except (SandboxEnded, FileError, ValueError) as error:
+                cause = (printed.strip() or str(error)).rpartition("\n")[2][:300]
+                return {"the test runner": CaseOutcome(passed=False, error="died", message=cause)}
