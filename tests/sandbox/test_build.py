@@ -166,3 +166,16 @@ def test_what_cannot_be_replayed_is_refused_with_the_reason(tmp_path, dockerfile
     (tmp_path / "context/link").symlink_to("../secret")
     with pytest.raises(BuildError, match=reason):
         check(ImageSpec(dockerfile, tmp_path / "context"), sandbox_settings())
+
+
+@synchronous
+async def test_past_the_most_layers_each_new_one_takes_in_the_last(monkeypatch):
+    lines = ["mkdir -p d && touch a b d/old", "touch c", "rm a", "rm -r d && mkdir d && touch d/new", "rm c; touch e"]
+    dockerfile = "FROM python:3.12-slim\nWORKDIR /merged\n" + "".join(f"RUN {line}\n" for line in lines)
+    async with open_backend(sandbox_settings()) as backend:
+        most = len((await backend.build(ImageSpec(dockerfile.partition("RUN touch c")[0]))).layers) + 1
+        monkeypatch.setattr("temper.sandbox.bubblewrap.dockerfile.build._MAX_LAYERS", most)
+        for last, files in [("COPY <<EOF f\nEOF\n", "b d/new e f"), ("", "b d/new e")]:
+            image = await backend.build(ImageSpec(dockerfile + last))
+            listed = await (await backend.start(image, Limits())).run("find * -type f | sort | xargs")
+            assert (len(image.layers), listed.output) == (most, f"{files}\n")

@@ -16,7 +16,7 @@ _MOUNT_OPTIONS_BYTES = 3700  # The kernel takes one page, which also names the u
 def mounts(image: Image, limits: Limits, upper: Path, work: Path, shared: Path, tools: str) -> list[str]:
     layers = image.layers
     if sum(len(layer) + len("/oldroot:") for layer in layers) > _MOUNT_OPTIONS_BYTES:
-        raise SandboxError(f"{len(layers)} layers are more than one mount can name; join some RUN lines")
+        raise SandboxError(f"{len(layers)} layers are more than one mount can name; give `cache` a shorter path")
     return [
         *(word for layer in layers for word in ("--overlay-src", layer)),
         *("--overlay", str(upper), str(work), "/"),

@@ -7,6 +7,7 @@ import resource
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from temper.sandbox.bubblewrap import fifos, launch, toolbox
 from temper.sandbox.bubblewrap.sandbox import BubblewrapSandbox, Placement, SharedParts
@@ -54,10 +55,17 @@ class Runtime:
             layer = self.store.publish(draft, key, 0)
         return Image((layer,))
 
-    async def start(self, image: Image, limits: Limits, placement: Placement | None = None) -> BubblewrapSandbox:
+    async def start(
+        self, image: Image, limits: Limits, placement: Placement | None = None, *, written: str | None = None
+    ) -> BubblewrapSandbox:
+        """The sandbox starts as if it had `written` that layer itself."""
         sandbox = BubblewrapSandbox(self._parts, image, limits, placement or Placement())
         self._sandboxes.add(sandbox)
         try:
+            if written:
+                copy = await asyncio.to_thread(self.snapshots.take, Image(()), Path(written))
+                make_folder(sandbox.upper.parent)
+                await asyncio.to_thread(Path(copy.layers[0]).rename, sandbox.upper)
             await sandbox.start()
         except BaseException:
             await sandbox.close()
@@ -72,6 +80,7 @@ class Runtime:
         *,
         hosts: Sequence[str] = (),
         folder: str = ".",
+        written: str | None = None,
     ) -> str:
         """The cached layer `key`. If there is none, it is what `fill` writes under `folder` in a sandbox of `image`."""
         if layer := self.store.find(key):
@@ -79,7 +88,7 @@ class Runtime:
         async with self.store.building(key), contextlib.AsyncExitStack() as stack:
             if layer := self.store.find(key):
                 return layer
-            sandbox = await self.start(image, BUILD_LIMITS, Placement(hosts))
+            sandbox = await self.start(image, BUILD_LIMITS, Placement(hosts), written=written)
             stack.push_async_callback(sandbox.close)
             try:
                 await fill(sandbox)

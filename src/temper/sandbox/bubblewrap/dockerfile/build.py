@@ -22,6 +22,8 @@ from temper.sandbox.timeouts import active_timeout
 USERS_REMEDY = "Install newuidmap (the package uidmap), and give this user 65,536 ids in /etc/subuid and /etc/subgid."
 
 _Layers = tuple[str, ...]
+_MAX_LAYERS = 40
+"""One mount can name about 55, and snapshots and agent programs add some."""
 
 
 def check(spec: ImageSpec, settings: SandboxSettings) -> None:
@@ -46,7 +48,7 @@ async def build_image(runtime: Runtime, bases: choice.BaseImages, spec: ImageSpe
             for stage in plan.stages:
                 layers = built[stage.base] if isinstance(stage.base, Stage) else images[stage.base].layers
                 for group in _layer_groups(stage.actions):
-                    layers += (await _layer(runtime, layers, group, built),)
+                    layers = await _add_layer(runtime, layers, group, built)
                 built[stage] = layers
     except TimeoutError:
         raise BuildError(f"the build took more than {spec.timeout_s:g} s") from None
@@ -76,15 +78,22 @@ def _layer_groups(actions: Sequence[Action]) -> Iterator[list[Action]]:
         yield from ([action] for action in group) if runs else [group]
 
 
-async def _layer(runtime: Runtime, lower: _Layers, group: Sequence[Action], built: Mapping[Stage, _Layers]) -> str:
-    sources = [built[action.source] for action in group if isinstance(action, CopyFrom)]
-    key, layer = await asyncio.to_thread(_write_copy_layer, runtime.store, lower, group, sources)
-    if layer:
-        return layer
+async def _add_layer(
+    runtime: Runtime, lower: _Layers, group: Sequence[Action], built: Mapping[Stage, _Layers]
+) -> _Layers:
+    """Past `_MAX_LAYERS`, the new layer starts as a copy of the top one, and takes its place."""
+    sources, top = [built[action.source] for action in group if isinstance(action, CopyFrom)], None
+    if len(lower) >= _MAX_LAYERS:
+        key, lower, top = await asyncio.to_thread(layer_key, "merged", lower, sources, *group), lower[:-1], lower[-1]
+    else:
+        key, layer = await asyncio.to_thread(_write_copy_layer, runtime.store, lower, group, sources)
+        if layer:
+            return (*lower, layer)
     image, hosts = Image(lower), tuple[str, ...]()
     if isinstance(run := group[0], Run):
         image, hosts = Image(lower, run.workdir), runtime.build_hosts
-    return await runtime.layer(key, image, functools.partial(_apply, runtime, group, built), hosts=hosts)
+    fill = functools.partial(_apply, runtime, group, built)
+    return (*lower, await runtime.layer(key, image, fill, hosts=hosts, written=top))
 
 
 def _write_copy_layer(
