@@ -1,12 +1,17 @@
 """What a FROM line gets when nothing is pulled."""
 
+import os
+import signal
+import subprocess
+from io import FileIO
+from pathlib import Path
+
 import pytest
 
 from temper.errors import InputError
 from temper.sandbox import BuildError, ImageSpec, SandboxSettings, check, open_backend
-from temper.sandbox.bubblewrap.bases import stand_ins
+from temper.sandbox.bubblewrap.bases import linux_calls, stand_ins, ubuntu
 from temper.sandbox.bubblewrap.bases.names import StandIn
-from temper.sandbox.bubblewrap.dockerfile.plan import BuildPlan
 from temper.sandbox.bubblewrap.features import features
 from temper.sandbox.oci import Reference
 from temper.settings import validated
@@ -50,17 +55,46 @@ def test_a_stand_in_has_the_release_and_python_of_its_name_or_there_is_none(name
     assert str(StandIn.of(name)) == described
 
 
-def test_ubuntus_packages_get_debians_names():
-    stage = BuildPlan(ImageSpec("FROM ubuntu:22.04\nRUN apt-get install -y openjdk-11-jdk jq")).final
-    assert "install -y default-jdk jq" in stage.actions[0].command
-    assert stage.config.substitutions == ("Ubuntu's package openjdk-11-jdk: Debian's default-jdk",)
+@pytest.mark.parametrize(
+    ("tag", "release"),
+    [("22.04", "bookworm"), ("noble", "bookworm"), ("25.04", "trixie"), ("devel", "trixie")],
+)
+def test_ubuntu_gets_a_debian_that_is_no_newer(tag, release):
+    assert StandIn.of(f"ubuntu:{tag}").release == release
 
 
-def test_ubuntus_locales_are_made_on_debian_too():
-    run = "RUN locale-gen en_US.UTF-8 'de_DE.utf8' && locale-gen"
-    made = "localedef -i en_US -f UTF-8 en_US.UTF-8 && localedef -i de_DE -f UTF-8 de_DE.UTF-8 && locale-gen"
-    assert made in BuildPlan(ImageSpec(f"FROM ubuntu\n{run}")).final.actions[0].command
-    assert "localedef" not in BuildPlan(ImageSpec(f"FROM debian\n{run}")).final.actions[0].command
+@pytest.mark.parametrize(
+    ("asked", "run"),
+    [
+        ("install -y openjdk-11-jdk jq", "install -y default-jdk jq"),
+        ("-y install curl=8.5.0-2ubuntu10.6 python3.12-venv", "-y install curl python3-venv"),
+        ("install libssl3t64 g++-13 php8.3-fpm postgresql-16", "install libssl3 g++ php-fpm postgresql"),
+        ("install -o Dpkg::Options::=--force-confold ./firefox=1.deb", None),
+        ("search firefox", None),
+    ],
+)
+def test_ubuntus_packages_get_debians_names_and_versions(asked, run):
+    script = ubuntu.apt("bookworm").replace("exec ", "echo ")
+    done = subprocess.run(["bash", "-c", script, "apt", *asked.split()], capture_output=True, text=True, check=True)
+    assert done.stdout == f"/usr/bin/apt {run or asked}\n"
+    assert ("becomes" in done.stderr) == bool(run)
+
+
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python lacks the functions to compare with")
+@pytest.mark.parametrize("calls", [os, linux_calls])
+def test_the_calls_that_a_stand_ins_python_gets_do_as_pythons_own(calls):
+    with FileIO(calls.memfd_create("é"), "r+") as source, FileIO(calls.memfd_create(b"b", 0), "r+") as target:
+        assert Path(f"/proc/self/fd/{source.fileno()}").readlink().name == "memfd:é (deleted)"
+        assert (os.get_inheritable(source.fileno()), os.get_inheritable(target.fileno())) == (False, True)
+        source.write(b"abcdef")
+        assert calls.copy_file_range(source.fileno(), target.fileno(), 1 << 40, offset_src=2) == 4
+        assert (target.tell(), os.pread(target.fileno(), 9, 0)) == (4, b"cdef")
+    with subprocess.Popen(["sleep", "60"]) as child:
+        (signal if calls is os else calls).pidfd_send_signal(pidfd := calls.pidfd_open(child.pid), signal.SIGTERM)
+        os.close(pidfd)
+    assert child.returncode == -signal.SIGTERM
+    with pytest.raises(ProcessLookupError):
+        calls.pidfd_open(child.pid)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +140,7 @@ def test_a_source_of_an_unknown_form_is_refused(images):
         ("python:3.12-slim", "trixie / 3.12 /usr/local"),
         ("python:3.12-slim-bookworm", "bookworm / 3.12 /usr/local"),
         (f"{T_BENCH}/python-3-13:20250620", "bookworm /app 3.13 /usr/local"),
-        (f"{T_BENCH}/ubuntu-24-04:20250624", "trixie /app 3.13 /usr"),
+        (f"{T_BENCH}/ubuntu-24-04:20250624", "bookworm /app 3.11 /usr"),
     ],
 )
 @synchronous
@@ -114,6 +148,28 @@ async def test_a_real_stand_in_is_what_its_name_says(name, expected):
     python = "import sqlite3, ssl, sys; print('%d.%d' % sys.version_info[:2], sys.prefix)"
     command = f'. /etc/os-release; echo $VERSION_CODENAME $PWD $(python3 -c "{python}"); grep -c " /usr" /proc/mounts'
     assert await output_of(f"FROM {name}", command, mirror_settings()) == f"{expected}\n0\n"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("name", ["python:3.11-slim", "python:3.13-slim-bookworm"])
+@synchronous
+async def test_a_stand_ins_python_has_linuxs_newer_calls_however_it_starts(name):
+    code = "import os, signal, sys; early = 'ctypes' in sys.modules; os.memfd_create('a', os.MFD_CLOEXEC); "
+    code += "signal.pidfd_send_signal(os.pidfd_open(os.getpid()), 0); print(early)"
+    command = f'python -m venv --without-pip /v; for each in "python -IS" /v/bin/python; do $each -c "{code}"; done'
+    assert await output_of(f"FROM {name}", command, mirror_settings()) == "False\nFalse\n"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@synchronous
+async def test_a_script_for_ubuntu_runs_on_its_stand_in():
+    dockerfile = f"""FROM {T_BENCH}/ubuntu-24-04:20250624
+RUN apt update && apt install -y locales=2.39-0ubuntu8 && locale-gen en_US.UTF-8 de_DE.utf8
+"""
+    command = "locale -a | grep _; id -u ubuntu; command -v pgrep"
+    assert await output_of(dockerfile, command, mirror_settings()) == "de_DE.utf8\nen_US.utf8\n1000\n/usr/bin/pgrep\n"
 
 
 @pytest.mark.slow

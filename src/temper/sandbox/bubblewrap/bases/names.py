@@ -10,18 +10,6 @@ NEWEST_RELEASE = "trixie"
 PYTHON_PACKAGES = ("ca-certificates", "netbase", "tzdata")
 """What a slim Python image adds to Debian."""
 
-UBUNTU_PACKAGES = {
-    r"chromium-browser": "chromium",
-    r"firefox": "firefox-esr",
-    r"language-pack-\w+": "locales-all",
-    r"libjpeg(-turbo)?8-dev": "libjpeg-dev",
-    r"libmysqlclient-dev": "default-libmysqlclient-dev",
-    r"mysql-(?P<part>client|server)": r"default-mysql-\g<part>",
-    r"openjdk-\d+-(?P<part>j(dk|re)(-headless)?)": r"default-\g<part>",
-    r"python3\.\d+(?P<part>(-dev|-venv|-full)?)": r"python3\g<part>",
-}
-"""Debian's names for packages that Ubuntu calls otherwise."""
-
 _UNNAMED_PYTHON = "3.13"
 _NUMBERED = {"11": "bullseye", "12": "bookworm", "13": "trixie", "stable": NEWEST_RELEASE, "latest": NEWEST_RELEASE}
 _RELEASES = "bullseye|bookworm|trixie"
@@ -29,7 +17,7 @@ _PYTHON_TAG = re.compile(
     rf"(?:latest|3|(?P<version>3\.\d{{1,2}}(?:\.\d{{1,2}})?))?-?(?P<slim>slim)?-?(?P<release>{_RELEASES})?"
 )
 _DEBIAN_TAG = re.compile(rf"(?P<release>{_RELEASES}|{'|'.join(_NUMBERED)})(\.\d+|-\d{{8}})?(-slim)?")
-_OLD_UBUNTU = re.compile(r"bionic|focal|jammy|(18|20|22)\.")
+_UBUNTU_YEARS = {"bionic": 18, "focal": 20, "jammy": 22, "noble": 24, "latest": 24}
 _COMPILERS = (
     *("build-essential", "curl", "file", "git", "libffi-dev", "libssl-dev", "pkg-config"),
     *("procps", "unzip", "wget", "xz-utils", "zlib1g-dev"),
@@ -42,6 +30,8 @@ class StandIn:
     release: str = NEWEST_RELEASE
     version: str | None = None
     """Of Python or uv."""
+    year: int = 0
+    """Of an Ubuntu release, without the century."""
     packages: tuple[tuple[str, ...], ...] = ()
     """Debian packages, in groups that each make a layer."""
     workdir: str = "/"
@@ -62,14 +52,18 @@ class StandIn:
                 old = asked["version"] and int(asked["version"].split(".")[1]) <= 11
                 release = asked["release"] or ("bookworm" if old else NEWEST_RELEASE)
                 packages = (PYTHON_PACKAGES,) if asked["slim"] else (PYTHON_PACKAGES, _COMPILERS)
-                return cls("python", release, asked["version"] or _UNNAMED_PYTHON, packages)
+                return cls("python", release, asked["version"] or _UNNAMED_PYTHON, packages=packages)
             case "debian" if asked := _DEBIAN_TAG.fullmatch(tag):
                 return cls("debian", _NUMBERED.get(asked["release"], asked["release"]))
             case "ubuntu":
-                return cls("ubuntu", "bookworm" if _OLD_UBUNTU.match(tag) else NEWEST_RELEASE)
+                year = int(tag[:2]) if tag[:2].isdecimal() else _UBUNTU_YEARS.get(tag.partition("-")[0], 25)
+                # Older is safer: a newer Python has no wheels for old pins, and a newer GCC refuses more C.
+                return cls("ubuntu", "bookworm" if year <= 24 else NEWEST_RELEASE, year=year)
         return None
 
     def __str__(self) -> str:
         if self.family == "uv":
             return "uv and uvx from PyPI"
+        if self.family == "ubuntu":
+            return f"a minimal Debian {self.release}, with Debian's versions of Python and of every package"
         return f"a minimal Debian {self.release}" + (f" with Python {self.version}" if self.version else "")

@@ -12,6 +12,7 @@ from shlex import quote
 from urllib.parse import urlsplit
 
 from temper.sandbox.bubblewrap.arguments import BASE_ENV
+from temper.sandbox.bubblewrap.bases import ubuntu
 from temper.sandbox.bubblewrap.bases.host import PIP_CONF, host_image
 from temper.sandbox.bubblewrap.bases.names import NEWEST_RELEASE, PYTHON_PACKAGES, StandIn
 from temper.sandbox.bubblewrap.bases.pulls import ADAPT
@@ -54,7 +55,12 @@ os._exit(bool(problem))  # rattler's threads can crash an interpreter that is sh
 """
 # As in the official images, Python's prefix is /usr/local. conda's other programs and libraries stay in its own folder,
 # where they cannot shadow Debian's. So do Python's compiled modules, which find those libraries by relative paths.
+# Python imports `encodings` first however it is started, and `os` itself is frozen into the program.
 _MOVE_PYTHON = f"""
+printf %s {quote(Path(__file__).with_name("linux_calls.py").read_text())} >$conda/lib/python$minor/_linux_calls.py
+echo 'import _linux_calls' >>$conda/lib/python$minor/encodings/__init__.py
+echo 'from _linux_calls import pidfd_send_signal' >>$conda/lib/python$minor/signal.py
+$conda/bin/python -c 'import signal'
 rm -f $conda/compiler_compat/ld
 $conda/bin/python -m compileall -qq $conda/lib/python$minor || true
 mkdir -p /{_STAGING}/usr/local/{{bin,lib,include}}
@@ -93,8 +99,10 @@ async def build(runtime: Runtime, stand_in: StandIn) -> Image:
         return Image((await _staged(runtime, f"downloading {wheel}", script),))
     python = [await _python(runtime, version)] if version else []  # First, since the version may not exist.
     scripts = [_installing(packages) for packages in stand_in.packages]
-    if stand_in.family == "ubuntu" and release == "bookworm":  # Ubuntu's pip installed anywhere until 23.04.
-        scripts.append(_LET_PIP_INSTALL)
+    if stand_in.family == "ubuntu":  # Since 23.04, its pip keeps out of the system's folders.
+        is_old = stand_in.year < 23
+        finish = ubuntu.set_up(release, has_user=not is_old) + _LET_PIP_INSTALL * is_old
+        scripts.append(_installing(["procps"]) + finish)
     return Image((*await _debian(runtime, release, scripts), *python), env=BASE_ENV)
 
 

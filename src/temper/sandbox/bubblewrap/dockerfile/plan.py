@@ -11,7 +11,7 @@ from temper.sandbox.accounts import is_root
 from temper.sandbox.bubblewrap import launch
 from temper.sandbox.bubblewrap.arguments import BASE_ENV
 from temper.sandbox.bubblewrap.bases.host import host_has_pip
-from temper.sandbox.bubblewrap.bases.names import UBUNTU_PACKAGES, StandIn
+from temper.sandbox.bubblewrap.bases.names import StandIn
 from temper.sandbox.bubblewrap.dockerfile.context import BuildContext, CopyArguments
 from temper.sandbox.bubblewrap.dockerfile.parser import Instruction, expand, parse
 from temper.sandbox.bubblewrap.dockerfile.stage import Copy, CopyFrom, Folder, Run, Stage
@@ -20,7 +20,6 @@ from temper.sandbox.protocol import BuildError, Image, ImageSpec
 _IGNORED = {"EXPOSE", "LABEL", "MAINTAINER", "ONBUILD", "STOPSIGNAL"}
 _FLAGS = {"ADD": {"chmod", "chown", "link"}, "COPY": {"chmod", "chown", "from", "link"}, "RUN": {"network"}}
 _VARIABLE_NAME = re.compile(r"\$\{?(\w+)")
-_LOCALE_GEN = re.compile(r"""(?<![\w/-])locale-gen((?: +["']?[a-z]{2,3}_[A-Z]{2}\.(?i:utf-?8)["']?)+)(?![^\s;&|)])""")
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), "")
 _PLATFORM = {"PLATFORM": f"linux/{_ARCHITECTURE}", "OS": "linux", "ARCH": _ARCHITECTURE}
 MAX_EXPANDED = 4 << 20
@@ -145,7 +144,7 @@ class BuildPlan:
         except BuildError as error:
             raise instruction.refuse(str(error)) from error
         config = self._pulled.get(name) or Image((), stand_in.workdir if stand_in else "/", BASE_ENV)
-        stage = Stage(name, config, is_ubuntu_stand_in=bool(stand_in and stand_in.family == "ubuntu"))
+        stage = Stage(name, config)
         stage.actions += [Folder(config.workdir)] * (config.workdir != "/")
         return stage
 
@@ -218,27 +217,8 @@ class BuildPlan:
             script = docs[0].body
         else:
             script += "".join(f"\n{doc.body}{doc.name}" for doc in docs)
-        if self.final.is_ubuntu_stand_in:
-            script = re.sub(r"\bapt(-get)?\s[^;&|\n]*", self._rename_packages, script)
-            script = _LOCALE_GEN.sub(_define_locales, script)
         shebang = re.match(r"#!(.+)", script)
         argv = instruction.exec_form() or [*self.final.shell, script]
         command = f"{shebang[1]} <(printf %s {shlex.quote(script)})" if shebang else shlex.join(argv)
         env = {name: value for name, value in self._variables.items() if (name, value) != ("HOME", "/root")}
         self.final.actions.append(Run(instruction.label, command, env, config.workdir, config.user))
-
-    def _rename_packages(self, install: re.Match[str]) -> str:
-        renamed = install[0]
-        if not re.search(r"\binstall\b", renamed):
-            return renamed
-        for ubuntu, debian in UBUNTU_PACKAGES.items():
-            renamed = re.sub(rf"(?<!\S){ubuntu}(?!\S)", debian, renamed)
-        pairs = zip(install[0].split(), renamed.split(), strict=True)
-        notes = [f"Ubuntu's package {old}: Debian's {new}" for old, new in pairs if old != new]
-        self._set(substitutions=(*self.final.config.substitutions, *notes))
-        return renamed
-
-
-def _define_locales(command: re.Match[str]) -> str:
-    """Ubuntu's locale-gen takes the names of locales. Debian's ignores them, and succeeds."""
-    return " && ".join(f"localedef -i {name} -f UTF-8 {name}.UTF-8" for name in re.findall(r"(\w+)\.", command[1]))

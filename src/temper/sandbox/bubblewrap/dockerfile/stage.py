@@ -57,7 +57,6 @@ class Stage:
     """An earlier stage, or the name of an image."""
     config: Image
     """The image so far, without its layers."""
-    is_ubuntu_stand_in: bool = False
     shell: tuple[str, ...] = ("/bin/sh", "-c")
     args: dict[str, str] = field(default_factory=dict)
     actions: list[Action] = field(default_factory=list)
