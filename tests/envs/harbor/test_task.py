@@ -137,6 +137,38 @@ curl -fsS https://files.test/a.zip -o a.zip; wget http://maybe.test || true; ech
         Install("apt", ("r-base=4.3",), ("--no-install-recommends",), optional=True),
         Install("pip", ("six==1.16",)),
         Install("pip", (), ("-r", "needs.txt"), optional=True),
+        Install("pip", (), optional=True, project="."),
         Install("uv", ("mcp<2",)),
         Install("uv", ("rich[all]>=13",)),
     ]
+
+
+def test_installs_are_found_in_the_files_that_a_solution_writes_and_in_the_folders_that_it_enters():
+    text = """cat >/srv/requirements.txt <<'A'
+flask >= 3  # the server
+--no-binary :all:
+A
+cat <<B >setup.sh
+apt-get install -y jq
+B
+cat >README.md <<C
+pip install torch
+C
+cd /srv && pip install -r requirements.txt
+cd web
+pip install -r dev.txt --target ./lib -e '../core[all]'
+cat >package.json <<D
+{"dependencies": {"express": "^4.1", "own": "file:../own"}}
+D
+npm install --save-dev @types/node@20
+"""
+    script = Script.read(text, hoist=False)
+    assert script.text == text
+    assert [each for each in script.installs if each.optional] == [
+        Install("apt", ("jq",), optional=True),
+        Install("pip", ("flask>=3",), optional=True),
+        Install("pip", (), ("-r", "/srv/web/dev.txt"), optional=True),
+        Install("pip", (), optional=True, project="/srv/core[all]"),
+        Install("npm", ("@types/node@20", "express@^4.1"), optional=True, project="/srv/web"),
+    ]
+    assert script.packages == ["jq", "flask>=3", "@types/node@20", "express@^4.1"]

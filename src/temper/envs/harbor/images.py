@@ -15,7 +15,7 @@ from pathlib import Path
 from temper.envs.harbor.config import MAIN, EnvironmentTable, NetworkPolicy, TaskConfig
 from temper.envs.harbor.environment import COMPOSE_FILE, Service, bare_spec, local_hosts
 from temper.envs.harbor.folder import read_text, read_unignored
-from temper.envs.harbor.installs import Script
+from temper.envs.harbor.installs import Install, Script
 from temper.envs.harbor.packages import INLINE_DEPENDENCIES, store_lines, with_installed
 from temper.envs.harbor.services import BuiltService
 from temper.envs.harbor.task import Step, Task
@@ -27,6 +27,7 @@ from temper.text import decode_text
 
 TEST_SCRIPT, SOLVE_SCRIPT = "/tests/test.sh", "/solution/solve.sh"
 _CURL = re.compile(r"(?m)^[^#\n]*\bcurl\b")
+_UV = re.compile(r"""["']uvx?["' ]""")
 _APT_LINE = re.compile(r"(?m)^\s*(?:\w+=\w+ )?apt(?:-get)? install .*")
 
 
@@ -231,6 +232,8 @@ def _read_scripts(task: Task, folders: Sequence[Path], path: str) -> tuple[Files
         script.installs += [dataclasses.replace(install, optional=True) for install in more]
         if script.uses_uv and not _CURL.search(f"{script.text}\n{others}"):  # It was only there to fetch uv.
             script.drop("curl", "ca-certificates")
+        if script.uses_uv and _UV.search(others):  # The tests run uv themselves.
+            script.installs.append(Install("uv", ("uv",)))
     return files | {path: File(script.text.encode(), 0o755)}, script
 
 

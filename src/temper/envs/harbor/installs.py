@@ -1,5 +1,8 @@
 """Finds the package installs and the downloads in a task's shell scripts."""
 
+import contextlib
+import json
+import posixpath
 import re
 import shlex
 from collections.abc import Iterator
@@ -25,6 +28,10 @@ _PREFIX = re.compile(r"(?:(?:sudo(?:\s+-[EH])?|env|nohup|exec|timeout\s+\w+|[A-Z
 _SUFFIX = re.compile(r"(?:\s+(?:[12&]?>>?\s*[^\s&]+|2>&1|\|\s*(?:tee|tail|grep)\s.*))+$")
 _APT = re.compile(r"apt(?:-get)?\s+(?:-[\w-]+\s+)*(?:update\b.*|install\s+(?P<packages>.+))")
 _PIP = re.compile(r"(?P<folder>\S*/)?(?:python[\d.]*\s+-m\s+)?pip[\d.]*\s+(?:-q\s+)?install\s+(?P<packages>.+)")
+_NPM = re.compile(r"npm\s+(?:install|i|add|ci)(?:\s+(?P<packages>.+))?")
+_NPM_PACKAGE = re.compile(r"(@[\w.-]+/)?\w[\w.-]*(@[\w.*^~<>=| -]+)?")
+_PROJECT = re.compile(r"(?<!\S)['\"]?((?:\.{1,2}|\.{0,2}/[\w./-]+)(?:\[[\w,-]+\])?)['\"]?(?!\S)")
+_CD = re.compile(r"cd\s+['\"]?([\w./-]+)['\"]?")
 _UV_INSTALL = re.compile(r"uv\s+(?:pip\s+install|add)\s+(?P<packages>.+)")
 _UV_INSTALLER = re.compile(
     r"(?:curl|wget)\s.*astral\.sh/uv/(?P<version>[\d.]+)?.*|(?:source|\.)\s+\S*/\.(?:local/bin|cargo)/env\"?"
@@ -42,14 +49,19 @@ _DOWNLOAD = re.compile(r"(?:curl|wget|git\s+clone|(?:uv\s+)?pip3?\s+install)\s")
 _URL_HOST = re.compile(r"(?<![^\s'\"=+])https?://([A-Za-z0-9.-]+)(?=[:/\s'\"]|$)")
 
 
+Tool = Literal["apt", "npm", "pip", "uv"]
+
+
 @dataclass(frozen=True)
 class Install:
-    tool: Literal["apt", "pip", "uv"]
+    tool: Tool
     packages: tuple[str, ...]
     options: tuple[str, ...] = ()
     """Those of the command's options that change what is downloaded."""
     optional: bool = False
     """The script may not get there, since it is in a block, or it goes on in another way if this fails."""
+    project: str | None = None
+    """A folder whose own files say what to install. It may end in pip's extras."""
 
 
 @dataclass
@@ -63,6 +75,10 @@ class Script:
     downloads: list[str] = field(default_factory=list)
     """The hosts that it fetches files from, and cannot do without."""
     hoists: bool = True
+    _folder: str = ""
+    """Where the script is by now, if it has left the working folder."""
+    _written: dict[str, str] = field(default_factory=dict)
+    """The here-documents so far, by the names of the files that they go to."""
 
     @classmethod
     def read(cls, text: str, *, hoist: bool = True) -> "Script":
@@ -71,10 +87,15 @@ class Script:
         An install that names a file, an index or a variable is never hoisted.
         """
         script = cls(text, hoists=hoist)
-        if not re.search(r"\b(apt|pip3?|uvx?|curl|wget|clone)\b", text):
+        if not re.search(r"\b(apt|npm|pip3?|uvx?|curl|wget|clone)\b", text):
             return script
         script.uses_uv = bool(re.search(r"(?m)^[^#\n]*\b(uvx|uv\s+(run|venv|add|pip|tool|sync))\s", text))
-        script.text = "".join(script._line(line) if is_code else line for line, is_code in shell_lines(text))
+        lines: list[str] = []
+        for line, is_code in shell_lines(text):
+            if not is_code and not hoist:
+                script._here_document(lines[-1], line.rstrip("\n").rpartition("\n")[0])
+            lines.append(script._line(line) if is_code else line)
+        script.text = "".join(lines)
         if script.uses_uv and hoist:
             script.drop("uv")
         elif script.uses_uv:
@@ -92,6 +113,18 @@ class Script:
             kept = (package for package in each.packages if re.split(r"[^\w.+-]", package)[0] not in names)
             self.installs[index] = replace(each, packages=tuple(kept))
         self.installs = [each for each in self.installs if each.packages]
+
+    def _here_document(self, command: str, body: str) -> None:
+        """A solution often writes a list of packages, or a script that installs some, and then uses it."""
+        target = re.search(r"(?:>|\btee\s)\s*['\"]?([\w./$-]+)", command)
+        self._written[name := posixpath.basename(target[1]) if target else ""] = body
+        is_script = name.endswith(".sh") or re.match(r"#!.*sh\b", body)
+        if is_script:
+            inner = Script(body, hoists=False, uses_uv=self.uses_uv)
+            for line, is_code in shell_lines(body):
+                if is_code:
+                    inner._line(line)
+            self.installs += [replace(each, optional=True) for each in inner.installs]
 
     def _line(self, line: str) -> str:
         pieces = _PIECES.findall(re.sub(r"\\\n", " ", line).rstrip("\n"))
@@ -114,6 +147,10 @@ class Script:
             return ":"
         if _DOWNLOAD.match(bare) and not optional:
             self.downloads += _URL_HOST.findall(bare)
+        if match := _CD.fullmatch(bare):
+            self._folder = self._path(match[1])
+        if not self.hoists and (match := _NPM.fullmatch(bare)):
+            self._take_npm(match["packages"] or "")
         if match := _APT.fullmatch(bare):
             return self._take("apt", match["packages"] or "", optional)
         if (match := _PIP.fullmatch(bare)) and not (match["folder"] and self.hoists):
@@ -135,7 +172,7 @@ class Script:
             return _ACTIVATE
         return new if new != command else None
 
-    def _take(self, tool: Literal["apt", "pip", "uv"], arguments: str, optional: bool) -> str | None:
+    def _take(self, tool: Tool, arguments: str, optional: bool) -> str | None:
         try:
             words = shlex.split(without_values := _WITH_VALUE.sub("", arguments))
         except ValueError:
@@ -147,9 +184,28 @@ class Script:
         options = tuple(word for word in words if word in ("--no-install-recommends", "--reinstall"))
         if arguments and "://" not in arguments:
             self.installs.append(Install(tool, packages, options, optional))
-        if tool == "pip" and (file := re.search(r"(?:-r|--requirement)\s+([\w./-]+)", arguments)):
-            self.installs.append(Install(tool, (), ("-r", file[1]), optional=True))
+        for file in re.findall(r"(?:-r|--requirement)\s+([\w./-]+)", arguments):
+            if (listed := self._written.get(posixpath.basename(file))) is not None:
+                lines = ("".join(line.partition("#")[0].split()) for line in listed.splitlines())
+                self.installs.append(Install(tool, tuple(filter(_PACKAGE.fullmatch, lines)), optional=True))
+            elif tool == "pip":
+                self.installs.append(Install(tool, (), ("-r", self._path(file)), optional=True))
+        for path in _PROJECT.findall(_WITH_VALUE.sub("", re.sub(r"(?<!\S)-e\s", "", arguments))):
+            if tool == "pip" and not _FILE.search(path):
+                self.installs.append(Install(tool, (), optional=True, project=self._path(path)))
         return ":" if self.hoists else None
+
+    def _take_npm(self, arguments: str) -> None:
+        """Always optional, since the image may get npm only from the script."""
+        packages = [word for each in arguments.split() if _NPM_PACKAGE.fullmatch(word := each.strip("'\""))]
+        with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
+            listed = json.loads(self._written.get("package.json", "{}"))
+            versions = listed.get("dependencies", {}) | listed.get("devDependencies", {})
+            packages += filter(_NPM_PACKAGE.fullmatch, (f"{name}@{version}" for name, version in versions.items()))
+        self.installs.append(Install("npm", tuple(packages), optional=True, project=self._path(".")))
+
+    def _path(self, path: str) -> str:
+        return posixpath.normpath(posixpath.join(self._folder, path))
 
     def _run(self, match: re.Match[str]) -> str:
         options = re.findall(r"(-w|--with|--from)[\s=]+(\S+)", match["options"])

@@ -1,7 +1,7 @@
 """Dockerfile lines that fetch at build time what a task's scripts install, so that they run with no network.
 
 A verifier's and a service's packages are installed. A solution's are only stored, because installing them is part of
-the task: the agent's own `apt-get`, `pip` and `uv` find them in the store.
+the task: the agent's own `apt-get`, `pip`, `uv` and `npm` find them in the store.
 """
 
 import dataclasses
@@ -28,6 +28,21 @@ _WITH_PIP = f"python3 -m pip --version || {{ {_APT_INSTALL} --no-install-recomme
 _PIP_FOLDER = """"$(python3 -c 'import pip; print(pip.__path__[0])')\""""
 _FROM = re.compile(r"(?im)^[ \t]*(FROM\s+(?:--\S+\s+)?\S+)(?:\s+AS\s+\S+)?[ \t]*$")
 _AFFECTS_INSTALLS = re.compile(r"(?im)^\s*(?:(?:RUN|ARG|FROM)\s|ENV\s.*(?:PATH|PIP_|PYTHON|PROXY|\\$)|COPY\s.*/etc/)")
+
+# Building a source archive needs packages of its own, and so it is built while they are in reach.
+_BUILD_WHEELS = (
+    f"for file in {STORE}/wheels/*.tar.gz; do [ ! -e $file ] || "
+    f"! python3 -m pip wheel --no-cache-dir --no-deps -w {STORE}/wheels $file || rm $file; done"
+)
+_BUILD_NEEDS = (
+    "from pip._vendor import tomli; "
+    """print(*tomli.load(open("pyproject.toml", "rb"))["build-system"]["requires"], "editables", sep="\\n")"""
+)
+_NEW_FOLDER = "$(mktemp -d /tmp/temper-XXXXXX)"
+_USE_NPM_CACHE = (
+    f"\nENV npm_config_cache={STORE}/npm npm_config_prefer_offline=true npm_config_fetch_retries=0 "
+    "npm_config_audit=false npm_config_update_notifier=false"
+)
 
 # The store's packages become a repository of their own, and apt's only source.
 _APT_INDEX = (
@@ -77,7 +92,7 @@ def store_lines(dockerfile: str, scripts: Sequence[Script]) -> tuple[str, str]:
     fill, use = "", ""
     if apt:
         lists = "-o Dir::State::Lists=/tmp/temper-lists"
-        download = f"apt-get {lists} -o Dir::Cache::Archives={STORE}/apt install -y --download-only"
+        download = f"apt-get {lists} -o Dir::Cache::Archives={STORE}/apt install -y --download-only --reinstall"
         steps = [f"mkdir -p {STORE}/apt/partial /tmp/temper-lists/partial", f"apt-get {lists} update"]
         steps += [*(_command(download, each) for each in apt), "rm -rf /tmp/temper-lists", _APT_INDEX]
         fill += _as_root([" && ".join(steps)])
@@ -88,14 +103,20 @@ def store_lines(dockerfile: str, scripts: Sequence[Script]) -> tuple[str, str]:
         steps = [
             f"mkdir -p {STORE}/wheels",
             *(_command(download, each) for each in wanted if each.packages or each.options),
+            *(_project_download(download, each.project) for each in pip if each.project),
+            "rm -rf /tmp/temper-*",
+            _BUILD_WHEELS,
         ]
         fill += _as_root([*_unless_python_image(dockerfile, _WITH_PIP), " && ".join(steps)])
         use += f"\nENV PIP_FIND_LINKS={STORE}/wheels PIP_RETRIES=0 PIP_DISABLE_PIP_VERSION_CHECK=1"
+    if npm := [each for each in installs if each.tool == "npm"]:
+        steps = [f"mkdir -p {STORE}/npm", *map(_npm_download, npm), "rm -rf /tmp/temper-*"]
+        fill += _USE_NPM_CACHE + _as_root([" && ".join([*steps, f"chmod -R a+rwX {STORE}/npm"])])
     if version := next((script.uv_version for script in scripts if script.uses_uv), None):
         if "astral" not in dockerfile:
             fill += f"\nCOPY --from=ghcr.io/astral-sh/uv:{version} /uv /uvx /usr/local/bin/"
         # A project resolves packages for every platform, and `uv pip` and `--with` for this one. Each caches its own.
-        new = "cd $(mktemp -d /tmp/temper-XXXXXX)"
+        new = f"cd {_NEW_FOLDER}"
         ways = f"{new} && uv init -q --name temper-store && uv add", f"{new} && uv venv -q && uv pip install"
         steps = [f"export UV_OFFLINE=0 UV_CACHE_DIR={STORE}/uv", f"mkdir -p {STORE}/uv"]
         steps += [_command(way, each) for each in installs for way in ways if each.tool == "uv" and each.packages]
@@ -120,6 +141,22 @@ def online(image: Image, hosts: Sequence[str]) -> Image:
 def _command(start: str, install: Install) -> str:
     command = f"{start} {shlex.join([*install.options, *install.packages])}"
     return f"{{ {command} || true; }}" if install.optional else command
+
+
+def _project_download(download: str, project: str) -> str:
+    """What a project needs to be built and to run. pip writes into its folder, so it gets a copy."""
+    folder, bracket, extras = project.partition("[")
+    copy = f"cd {shlex.quote(folder or '.')} && ls | grep -qxE 'setup.py|pyproject.toml' && copy={_NEW_FOLDER}"
+    needs = f"python3 -c {shlex.quote(_BUILD_NEEDS)} >$copy.txt && {download} -r $copy.txt"
+    return (
+        f"{{ ({copy} && cp -a . $copy && {{ {needs}; {download} $copy{shlex.quote(bracket + extras)}; }}) || true; }}"
+    )
+
+
+def _npm_download(install: Install) -> str:
+    """Installing into a new folder leaves the packages in npm's cache."""
+    copy = f"copy={_NEW_FOLDER}; cp {shlex.quote(install.project or '.')}/package*.json $copy"
+    return f"{{ {copy}; npm install --ignore-scripts --prefix $copy {shlex.join(install.packages)} || true; }}"
 
 
 def _apt_command(install: Install) -> str:
