@@ -15,6 +15,7 @@ known, and a task that is there already is not run again. `ratio` is the share o
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -25,6 +26,8 @@ from pathlib import Path
 
 from temper.cli.env.shared import sandbox_settings
 from temper.envs.harbor.run import Agent, TaskResult, nop, oracle, run_task
+from temper.envs.harbor.task import Task
+from temper.errors import InputError
 from temper.sandbox import SandboxSettings, open_backend
 
 TARGET = 0.9
@@ -60,26 +63,35 @@ def why_not_light(task: Path) -> str | None:
     return "downloads" if DOWNLOADS.search(text) else "heavy" if HEAVY.search(text) else None
 
 
-async def measure(tasks: list[Path], settings: SandboxSettings, results: Path, timeout_s: float | None = None) -> None:
-    async def attempt(task: Path, agent: Agent) -> TaskResult:
+async def measure(
+    tasks: list[Path], settings: SandboxSettings, results: Path, timeout_s: float | None = None, concurrency: int = 1
+) -> None:
+    async def attempt(task: Path | Task, agent: Agent) -> TaskResult:
         try:
             return await asyncio.wait_for(run_task(backend, task, agent, settings), timeout_s)
         except TimeoutError:
             return TaskResult(task.name, error=f"it was stopped after {timeout_s:g} s")
 
-    async with open_backend(settings) as backend:
-        for task in tasks:
+    async def work() -> None:
+        for folder in left:
+            task: Path | Task = folder
+            with contextlib.suppress(InputError):  # The run reports it.
+                task = Task.load(folder)
             solved = await attempt(task, oracle)
             idle = await attempt(task, nop) if solved.reward == 1 else None
             row = {
-                "task": task.name,
+                "task": folder.name,
                 "right": idle is not None and idle.reward == 0,
                 "oracle": dataclasses.asdict(solved),
                 "nop": idle and dataclasses.asdict(idle),
             }
             with results.open("a") as file:
                 file.write(json.dumps(row) + "\n")
-            print(f"{task.name}: oracle {solved.reward}, nop {idle and idle.reward}", file=sys.stderr, flush=True)
+            print(f"{folder.name}: oracle {solved.reward}, nop {idle and idle.reward}", file=sys.stderr, flush=True)
+
+    left = iter(tasks)
+    async with open_backend(settings) as backend:
+        await asyncio.gather(*(work() for _ in range(concurrency)))
 
 
 def read_results(results: Path) -> dict[str, bool]:
@@ -93,6 +105,7 @@ def main() -> None:
     parser.add_argument("--names", default="*", help="a pattern for the tasks' names, such as '[m-z]*'")
     parser.add_argument("--count", type=int, default=40, help="how many light tasks to run")
     parser.add_argument("--timeout", type=float, help="seconds for one run with its build; a slower task is wrong")
+    parser.add_argument("--concurrency", type=int, default=1, help="how many tasks run at once")
     parser.add_argument("--results", type=Path, default=Path("terminal_bench.jsonl"))
     parser.add_argument("--sandbox", action="append", metavar="KEY=VALUE", help="a sandbox setting")
     parser.add_argument("--list", action="store_true", help="only say which tasks are light")
@@ -107,7 +120,8 @@ def main() -> None:
         return
     chosen, done = light[: arguments.count], read_results(arguments.results)
     left = [task for task in chosen if task.name not in done]
-    asyncio.run(measure(left, sandbox_settings(arguments.sandbox), arguments.results, arguments.timeout))
+    settings = sandbox_settings(arguments.sandbox)
+    asyncio.run(measure(left, settings, arguments.results, arguments.timeout, arguments.concurrency))
     done = read_results(arguments.results)
     wrong = [task.name for task in chosen if not done[task.name]]
     share = 1 - len(wrong) / len(chosen)

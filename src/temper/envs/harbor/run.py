@@ -67,10 +67,11 @@ async def run_tasks(
         return await asyncio.gather(*map(run, folders))
 
 
-async def run_task(backend: Backend, folder: Path, agent: Agent, settings: SandboxSettings) -> TaskResult:
-    outcome, started = TaskResult(folder.name), time.monotonic()
+async def run_task(backend: Backend, task: Path | Task, agent: Agent, settings: SandboxSettings) -> TaskResult:
+    """Runs of one loaded `Task` share what was learnt about it, such as whether its verifier can be protected."""
+    outcome, started = TaskResult(task.name), time.monotonic()
     try:
-        task = await asyncio.to_thread(Task.load, folder)
+        task = await asyncio.to_thread(Task.load, task) if isinstance(task, Path) else task
         outcome.task, outcome.do_not_train = task.name, task.do_not_train
         async with await Trial.start(backend, task, settings) as trial:
             outcome.steps, outcome.substitutions = trial.grades, trial.substitutions
