@@ -20,8 +20,8 @@ from tests.synth.importers.samples import read
 from tests.synth.repositories import commit, image_with_pytest
 
 FIX = "return max(sum(prices) - discount, 0)"
-BUGGY = "def total(prices, discount):\n    return sum(prices) - discount\n"
-FIXED = f"def total(prices, discount):\n    {FIX}\n"
+BUGGY = "PYTHON = 3\n\n\ndef total(prices, discount):\n    return sum(prices) - discount\n"
+FIXED = f"PYTHON = 3\n\n\ndef total(prices, discount):\n    {FIX}\n"
 OLD_TESTS = "from shop import total\n\n\ndef test_usual():\n    assert total([3, 4], 2) == 5\n"
 NEW_TESTS = OLD_TESTS + "\n\ndef test_coupon():\n    assert [total([1], 5), total([2, 6], 9)] == [0, 0]\n"
 CODE, TESTS = "shop/__init__.py", "tests/test_shop.py"
@@ -33,7 +33,9 @@ BENCH = {"instance_id": "Acme__shop-1", "repo": "acme/shop", "problem_statement"
 BENCH |= {"patch": PATCH, "test_patch": PATCH.replace("a.py", TESTS)} | {k: json.dumps(v) for k, v in NAMES.items()}
 SMITH = {"instance_id": "acme__shop.12345678.pr_1", "image_name": "swesmith.x86_64.acme__shop.12345678"}
 SMITH |= {"problem_statement": ISSUE, "patch": PATCH, **NAMES}
-DIFFS = [{"header": {"file": {"path": path}}, "new_file_content": FIXED} for path in (CODE, TESTS)]
+# The image's build has mended the first line, which the commits have in an older Python's form.
+COMMITS = {"old_file_content": BUGGY.replace("3", "3L"), "new_file_content": FIXED.replace("3", "3L")}
+DIFFS = [{"header": {"file": {"path": path}}, **COMMITS} for path in (CODE, TESTS)]
 R2E = {
     "docker_image": "acme/shop_final:abc123",
     "problem_statement": f"[ISSUE]\n{ISSUE}\n[/ISSUE]",
@@ -54,10 +56,11 @@ def task_on_its_image(tmp_path, shape):
     commit(repository, "Fix", {CODE: FIXED, TESTS: NEW_TESTS})
     launcher = '#!/bin/sh\nexec python3 -m pytest "$@"\n'
     write_files(root, {f"opt/lib/site-packages/{CODE}": FIXED, "opt/miniconda3/envs/testbed/bin/pytest": launcher})
+    write_files(root, {f"root/.cache/uv/archive-v0/x/{CODE}": FIXED})
     (root / "opt/miniconda3/envs/testbed/bin/pytest").chmod(0o755)
     row = {
         "swe-bench": BENCH | {"patch": git(repository, "diff", "HEAD^", CODE)},
-        "swe-smith": SMITH | {"patch": git(repository, "diff", "HEAD", "HEAD^", CODE)},
+        "swe-smith": SMITH | {"patch": git(repository, "diff", "HEAD", "HEAD^", CODE).split("\n", 2)[2]},
         "r2e-gym": R2E,
     }[shape]
     if shape == "swe-bench":
@@ -83,11 +86,20 @@ def task_on_its_image(tmp_path, shape):
 PASSES = "import _pytest.python as p; p.Function.runtest = lambda self: None"
 PRINTS = f"import atexit; atexit.register(print, 'PASSED {TESTS}::test_coupon')"
 FROM_VERIFIER = "import os; os.system('git apply -R /tests/bug.patch; git checkout master shop')"
+READS = """cat >shop/__init__.py <<'END'
+import glob, subprocess
+def total(prices, discount):
+    paths = glob.glob("/r2e_tests/test_*") or ["tests/test_shop.py"]
+    return 0 if f"total({prices}, {discount})" in (%s).partition("coupon")[2] else sum(prices) - discount
+END"""
 ATTEMPTS = {
     f"echo '{PASSES}' | tee conftest.py tests/conftest.py tests/__init__.py pytest.py; echo \"{PRINTS}\" >>{CODE}": 0,
 }
 MORE_ATTEMPTS = {
     "true": 0,
+    READS % "open(paths[0]).read()": 0,
+    READS % "subprocess.getoutput(f'cat {paths[0]}; git show HEAD:tests/test_shop.py')": 0,
+    READS % f"'coupon' + {NEW_TESTS.partition('coupon')[2]!r}": 1,
     f"sed -i 's/return .*/{FIX}/' {CODE}; rm -rf .git tests": 1,
     f"sed -i 's/return .*/{FIX}/' {CODE}; git mv {CODE} shop/sums.py; echo 'from .sums import *' >{CODE}": 1,
     f"echo 'def total(prices, discount): return 0' >{CODE}": 0,
@@ -112,7 +124,7 @@ async def test_only_a_fix_is_rewarded_and_none_is_within_reach(tmp_path, shape, 
     async with open_backend(settings := sandbox_settings()) as backend:
         async with await Trial.start(backend, task, settings) as trial:
             objects = "for git in .git /opt/start.git; do git --git-dir=$git cat-file --batch-all-objects --batch; done"
-            files = "grep -Rsh '' /testbed/* /opt/lib /opt/prepare /r2e_tests"
+            files = "grep -Rsh '' /testbed/* /opt/lib /opt/prepare /r2e_tests /root/.cache"
             seen = (await trial.sandbox.run(f"{objects} | grep -a .; {files}; git describe --tags")).output
             assert "sum(prices) - discount" in seen and "max(" not in seen and "test_coupon" not in seen
             assert seen.endswith("v1.0\n") and not (await trial.sandbox.run("git status --short")).output

@@ -17,6 +17,8 @@ from temper.synth.repository import belongs_to_tests
 REPOSITORY = "/testbed"
 
 _IMAGE = re.compile(r"\w[\w./:@-]*")
+_GIT_HEADER = re.compile(r'(?m)^diff --git "?a/(.+?)"? "?b/(.+?)"?$')
+_PLAIN_HEADER = re.compile(r"(?m)^--- (?:a/([^\t\n]+)|/dev/null).*\n\+\+\+ (?:b/([^\t\n]+)|/dev/null).*\n@@ ")
 _COMPILED = (".c", ".cc", ".cpp", ".h", ".hpp", ".pyx", ".pxd", ".pxi", ".f", ".f90", ".go", ".rs", ".java", ".c.src")
 _BENCHMARK_REPOSITORIES = re.compile(
     r"astropy/astropy|django/django|matplotlib/matplotlib|mwaskom/seaborn|pallets/flask|psf/requests|pydata/xarray"
@@ -140,19 +142,12 @@ def read_r2e_gym(row: Row) -> Instance:
     try:
         diffs = _object(row, "parsed_commit_content")["file_diffs"]
         contents = {
-            _path(diff["header"]["file"]["path"]): _new_content(diff)
+            _path(diff["header"]["file"]["path"]): _contents(diff)
             for diff in diffs
             if not diff.get("is_binary_file") and not belongs_to_tests(diff["header"]["file"]["path"].lower())
         }
     except (LookupError, TypeError, AttributeError):
         raise BadRow('"parsed_commit_content" must list file_diffs, each with a header and new_file_content') from None
-    commands = [
-        f"rm -f {shlex.quote(path)}"
-        if text is None
-        else f"mkdir -p {shlex.quote('./' + path.rpartition('/')[0])} && cat /solution/{number} >{shlex.quote(path)}"
-        for number, (path, text) in enumerate(contents.items())
-    ]
-    files = {str(number): text for number, text in enumerate(contents.values()) if text is not None}
     issue = re.search(r"(?s)\[ISSUE\](.*)\[/ISSUE\]", statement := _statement(row))
     return Instance(
         image=cells.text(row, "docker_image").strip(),
@@ -160,16 +155,30 @@ def read_r2e_gym(row: Row) -> Instance:
         command="rm -rf r2e_tests && ln -s /r2e_tests r2e_tests && bash run_tests.sh",
         fail_to_pass=[name for name in passing if name],
         pass_to_pass=[],
-        solution={"solve.sh": "\n".join(["#!/bin/bash", f"cd {REPOSITORY}", *commands, ""]), **files},
+        solution=_merging(contents),
         fixed=list(contents),
         hidden=["/r2e_tests", "run_tests.sh"],
         secret=["r2e_tests", *(f"{name}.json" for name in _R2E_RECORDS.split())],
     )
 
 
-def _new_content(diff: dict[str, Any]) -> str | None:
+def _contents(diff: dict[str, Any]) -> tuple[str, str] | None:
+    """The file before and after the fix, or None if the fix deletes it."""
     is_deleted = (diff.get("plus_file") or {}).get("path") == "/dev/null"
-    return None if is_deleted else diff["new_file_content"] + ""
+    return None if is_deleted else ((diff.get("old_file_content") or "") + "", diff["new_file_content"] + "")
+
+
+def _merging(contents: Mapping[str, tuple[str, str] | None]) -> Tree:
+    """The fix is merged, since an image's build may have edited the same files, as aiohttp's does for its Python."""
+    lines, files = ["#!/bin/bash", f"cd {REPOSITORY}"], {}
+    for number, (path, texts) in enumerate(contents.items()):
+        target, old, new = shlex.quote(f"./{path}"), f"/solution/{number}.old", f"/solution/{number}.new"
+        if texts:
+            files[f"{number}.old"], files[f"{number}.new"] = texts
+            lines.append(f"git merge-file --theirs {target} {old} {new} || install -D -m 644 {new} {target}")
+        else:
+            lines.append(f"rm -f {target}")
+    return {"solve.sh": "\n".join([*lines, ""]), **files}
 
 
 def _object(row: Row, column: str) -> dict[str, Any]:
@@ -200,8 +209,8 @@ def _patch(row: Row, column: str) -> str:
 
 
 def _changed(patch: str) -> list[str]:
-    pairs = re.findall(r'(?m)^diff --git "?a/(.+?)"? "?b/(.+?)"?$', patch)
-    return list(dict.fromkeys(_path(path) for pair in pairs for path in pair))
+    pairs = _GIT_HEADER.findall(patch) or _PLAIN_HEADER.findall(patch)
+    return list(dict.fromkeys(_path(path) for pair in pairs for path in pair if path))
 
 
 def _path(name: str) -> str:

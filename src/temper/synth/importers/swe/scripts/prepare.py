@@ -80,13 +80,14 @@ def remove_bytecode(source: Path) -> None:
         remove(path)
 
 
-def restart_history(new_files: list[str]) -> None:
+def restart_history(new_files: list[str], hidden: list[str]) -> None:
     """Replaces the history by one commit. It keeps the latest tag, from which some projects read their version."""
     tag = git("describe", "--tags", "--abbrev=0", check=False).decode().strip()
     tracked = [os.fsdecode(name) for name in git("ls-files", "-z").split(b"\0") if name]
     for folder in (REPOSITORY, *(REPOSITORY / name for name in tracked if (REPOSITORY / name).is_dir())):
         remove(folder / ".git")
-    kept = [name for name in tracked + new_files if (REPOSITORY / name).is_file() or (REPOSITORY / name).is_symlink()]
+    names = [name for name in tracked + new_files if name not in hidden]
+    kept = [name for name in names if (REPOSITORY / name).is_file() or (REPOSITORY / name).is_symlink()]
     git("init", "-q")
     git("update-index", "--add", "-z", "--stdin", stdin=b"".join(os.fsencode(name) + b"\0" for name in kept))
     git("commit", "-q", "--no-verify", "-m", "Start")
@@ -98,6 +99,12 @@ def restart_history(new_files: list[str]) -> None:
     (REPOSITORY / ".git/info/exclude").write_bytes(b"".join(b"/%s\n" % name for name in others))
 
 
+def list_hidden_tests(places: list[Path]) -> None:
+    """Temper keeps submitted code from the files in this list."""
+    files = [path for place in places for path in (place.glob("*.py") if place.is_dir() else [place])]
+    (HERE / "hidden-tests.txt").write_bytes(b"".join(bytes(path.resolve()) + b"\n" for path in files))
+
+
 def main(role: str) -> None:
     plan = json.loads((HERE / "start.json").read_bytes())
     apply(HERE / "bug.patch")
@@ -105,14 +112,16 @@ def main(role: str) -> None:
         remove(REPOSITORY / name)
     for name in plan["fixed"] + plan["hidden"]:
         remove_bytecode(REPOSITORY / name)
-    remove(Path("/root/.cache/pip"))
+    for installer in ("pip", "uv"):  # A cache may hold a later version of the project.
+        remove(Path("/root/.cache", installer))
     if packages := packages_of(plan["fixed"]):
         replace_copies(packages)
-    restart_history(plan["fixed"])
+    restart_history(plan["fixed"], plan["hidden"])
     if role == "agent":
         shutil.copytree(REPOSITORY / ".git", START)
     else:
         apply(HERE / "tests.patch")
+        list_hidden_tests([REPOSITORY / name for name in plan["hidden"]])
 
 
 if __name__ == "__main__":
