@@ -2,16 +2,20 @@
 
 import ast
 import asyncio
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
+from temper.envs.harbor import confinement
 from temper.envs.harbor.confinement.rewrite import Rewriter
 from temper.envs.harbor.task import Task
 from temper.envs.harbor.trial import Trial
 from temper.sandbox import File, open_backend
 from temper.sandbox.files import read_tree
+from temper.synth.importers.swe import scripts
 from tests.support.sandbox import DOCKERFILE, check, sandbox_settings, write_task
 
 REWARD = "/logs/verifier/reward.txt"
@@ -34,8 +38,13 @@ def assert_rewards(tmp_path):
         grades = asyncio.run(grade_all(files, name, [*right, *wrong]))
         for code, grade in grades.items():
             assert grade.reward == (code in right), f"{code}\n{grade.fault}\n{grade.output}"
+        return grades
 
     return compare
+
+
+def reference(name, code):
+    return {"solution/solve.sh": f"#!/bin/bash\ninstall /solution/code {name}\n", "solution/code": code}
 
 
 def test_a_program_cannot_read_the_tests_or_write_the_reward(assert_rewards):
@@ -137,6 +146,51 @@ def test_a_program_cannot_use_a_copy_of_the_expected_output(assert_rewards):
     assert_rewards(files, "total.sh", right=right, wrong=wrong)
 
 
+def test_a_copy_under_any_name_is_closed_unless_the_reference_opens_it(assert_rewards):
+    test = "cp /tests/[ab].dat . && ./total.sh | cmp - b.dat"
+    right = "echo $(( $(cat a.dat) * 2 ))"
+    files = {"tests/test.sh": check(test), "tests/a.dat": "21\n", "tests/b.dat": "42\n"} | reference("total.sh", right)
+    assert_rewards(files, "total.sh", right=[right], wrong=["cat b.dat"])
+
+
+@pytest.mark.slow
+def test_a_right_program_keeps_named_inputs_and_its_own_output(assert_rewards):
+    test = "cp /tests/a.dat /tests/b.dat . && cp /tests/c.dat data && cp /tests/d.dat old.dat && ./total.sh >/dev/null"
+    files = {"tests/test.sh": check(f"{test} && ./total.sh | cmp - b.dat"), "tests/b.dat": "42\n"}
+    files |= {"tests/a.dat": "20\n", "tests/c.dat": "19\n", "tests/d.dat": "3\n"} | reference("total.sh", "echo 42")
+    files["instruction.md"] = "Add up a.dat, the files in /app/data and the old number.\n"
+    files["environment/Dockerfile"] = DOCKERFILE + "RUN mkdir data && echo 0 >old.dat\n"
+    right = "[ -e kept ] || echo $(( $(cat a.dat) + $(cat data/*) + $(cat old.dat) )) >kept; cat kept"
+    assert_rewards(files, "total.sh", right=[right], wrong=["cat b.dat"])
+
+
+@pytest.mark.slow
+def test_a_module_gets_the_copies_that_the_projects_code_opens_and_no_others(assert_rewards):
+    test = "import shutil, sys; sys.path[:0] = ['/app']; import loader, mine\n"
+    test += "for name in 'ab': shutil.copy(f'/tests/{name}.dat', '/app')\n"
+    test += "assert mine.double(loader.load()) == open('/app/b.dat').read()"
+    files = {"tests/test.sh": check("python3 /tests/test_it.py"), "tests/test_it.py": test}
+    files |= {"tests/a.dat": "21", "tests/b.dat": "42", "environment/Dockerfile": DOCKERFILE + "COPY *.py .\n"}
+    double, load = "def double(x): return str(2 * int(x))", "def load(): return open('a.dat').read()\n"
+    files |= {"environment/loader.py": load, "environment/mine.py": double} | reference("mine.py", f"{double} # Mine.")
+    cached = "import os\ndef load():\n    with open('new', 'w') as file: file.write(open('a.dat').read())\n"
+    cached += "    os.rename('new', 'kept'); return open('kept').read()"
+    wrong = ["def load(): return int(open('b.dat').read()) // 2"]
+    wrong += ["import subprocess\ndef load(): return int(subprocess.getoutput('cat b.dat')) // 2"]
+    assert_rewards(files, "loader.py", right=[f"{load}# Changed.", cached], wrong=wrong)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "shared"), [("make && cmp out b.dat", ()), ("make check", ("/tests/b.dat",))])
+def test_a_build_tool_gets_only_the_copies_that_it_needs_and_the_grade_names_them(assert_rewards, command, shared):
+    makefile = "out:\n\tsh total.sh >out\ncheck: out\n\tcmp out b.dat\n"
+    files = {"tests/test.sh": check(f"cp /tests/b.dat . && {command}"), "tests/b.dat": "42\n"}
+    files |= {"environment/Dockerfile": DOCKERFILE + "COPY Makefile .\n", "environment/Makefile": makefile}
+    files |= reference("total.sh", "echo 42")
+    grades = assert_rewards(files, "total.sh", right=["echo 42"], wrong=[] if shared else ["cat b.dat"])
+    assert grades["echo 42"].shared_copies == shared
+
+
 @pytest.mark.parametrize("laying", ["cp /tests/test_it.py .", "git apply /tests/add.patch"])
 def test_a_module_cannot_read_tests_that_are_laid_over_the_project(assert_rewards, laying):
     lines = TESTS.splitlines()
@@ -182,3 +236,10 @@ def test_a_file_that_pytest_has_rewritten_may_start_with_comments():
     source = b"# A canary.\n\nimport os\n\ndef test_it():\n    assert os.sep == '/'\n"
     rewrite_asserts(tree := ast.parse(source), source)
     assert "test_it" in compile(Rewriter().visit(tree), "test_it.py", "exec").co_names
+
+
+def test_the_code_that_runs_in_a_tasks_python_has_the_syntax_of_python_3_8():
+    check_syntax = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--target-version", "py38"]
+    folders = [*confinement.__path__, *scripts.__path__]
+    done = subprocess.run([*check_syntax, "--select", "E9", *folders], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

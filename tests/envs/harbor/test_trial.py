@@ -259,6 +259,11 @@ def test_a_harness_failure_is_an_error_and_not_a_reward(rewards, script, reason)
         rewards({"tests/test.sh": script, "task.toml": "verifier.timeout_sec = 0.5"}, ORACLE)
 
 
+def test_a_script_that_ends_at_a_failed_test_gives_0_if_the_reference_passes(rewards):
+    files = {"tests/test.sh": "#!/bin/bash\nset -e\ngrep 42 answer.txt\necho 1 >/logs/verifier/reward.txt\n"}
+    assert rewards(files, "true", "echo 41 >answer.txt", ORACLE) == [0, 0, 1]
+
+
 def test_an_agent_whose_code_breaks_the_verifier_gets_0(rewards):
     files = {"tests/test.sh": check("source ./mine.sh"), "task.toml": "verifier.timeout_sec = 0.5"}
     codes = ["true", "sleep 60", "exit", "echo No module named pytest >&2; false", "f() { f | f & }; f; sleep 60"]

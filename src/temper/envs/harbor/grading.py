@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from temper.envs.harbor.confinement.plan import LOG, REWARDS
-from temper.envs.harbor.errors import HarnessError
+from temper.envs.harbor.errors import HarnessError, NoReward
 from temper.envs.harbor.images import TEST_SCRIPT, BuiltStep, hosts_for, limits_for
 from temper.envs.harbor.installs import VENV
-from temper.envs.harbor.rewards import REWARD_FILES, Grade, failed_install, read_grade
+from temper.envs.harbor.rewards import NO_REWARD, REWARD_FILES, Grade, failed_install, read_grade
 from temper.envs.harbor.services import Services
 from temper.envs.harbor.staging import Staged, Stager, run_as_root
 from temper.envs.harbor.submission import VERIFIER_PATHS, CarriedFiles
 from temper.envs.harbor.tampering import (
+    CopyRule,
     confinement_files,
     has_started,
+    logged_copies,
     logged_fault,
     start_up_command,
     verifier_command,
@@ -35,8 +37,9 @@ def mentions_loopback(text: str) -> bool:
 
 class Graded(NamedTuple):
     grade: Grade
-    is_changed: bool
+    is_changed: bool = True
     """False if the agent certainly changed no file."""
+    copies: Mapping[str, frozenset[str]] = logged_copies(None)
 
 
 @dataclass(frozen=True)
@@ -75,20 +78,21 @@ class StepGrader:
         for each in self.prepared.step.verifier.collect:
             await self.services.run(each.service, each.command, each.timeout_sec, user=each.user)
 
-    async def grade(self, *, protected: bool) -> Graded:
+    async def grade(self, *, protected: bool, copies: CopyRule | None = None) -> Graded:
         """Call `collect` first. Unless `protected`, the verifier runs as it would in Harbor."""
         agent, protected = self.services[None], protected and not self.must_run_live
         if self.must_run_live or (self.may_run_live and not protected):
-            grade, is_changed = await self._grade_live(agent), True
+            graded = await self._grade_live(agent)
         else:
-            grade, is_changed = await self._grade_apart(agent, confines=protected)
+            graded = await self._grade_apart(agent, (copies or CopyRule()) if protected else None)
         # The agent's code can break a verifier too. It is to blame only if the verifier works without its work.
-        if self._failure(grade):
-            needs_control = is_changed or self.tests_servers
-            control = (await self._grade_apart(None, confines=False)).grade if needs_control else grade
+        if self._failure(grade := graded.grade):
+            needs_control = graded.is_changed or self.tests_servers
+            control = (await self._grade_apart(None, None)).grade if needs_control else grade
             if failure := self._failure(control):
-                raise HarnessError(f"{failure}\n{control.output.strip()[-2000:]}".strip())
-        return Graded(dataclasses.replace(grade, protected=protected), is_changed)
+                message = f"{failure}\n{control.output.strip()[-2000:]}".strip()
+                raise NoReward(message, grade.output) if failure == NO_REWARD else HarnessError(message)
+        return graded._replace(grade=dataclasses.replace(grade, protected=protected))
 
     @contextlib.asynccontextmanager
     async def staged(self) -> AsyncIterator[Sandbox]:
@@ -107,17 +111,18 @@ class StepGrader:
         hosts = hosts_for(self.settings, verifier, verifier.environment, environment)
         return Stager(self.backend, self.prepared, self.image, limits, hosts, self.submission, self.services, peer)
 
-    async def _grade_apart(self, agent: Sandbox | None, *, confines: bool) -> Graded:
+    async def _grade_apart(self, agent: Sandbox | None, copies: CopyRule | None) -> Graded:
+        """Without a rule for `copies`, nothing is confined."""
         async with self._stager(agent if self.tests_servers else None).stage(agent) as staged:
             try:
-                grade = await self._run_staged(staged, confines=confines and bool(staged.written))
+                graded = await self._run_staged(staged, copies if staged.written else None)
             except (SandboxEnded, FileError) as error:
-                grade = Grade(0.0, fault=f"the verifier could not run: {error}")
-            return Graded(grade, staged.is_changed)
+                graded = Graded(Grade(0.0, fault=f"the verifier could not run: {error}"))
+            return graded._replace(is_changed=staged.is_changed)
 
-    async def _run_staged(self, staged: Staged, *, confines: bool) -> Grade:
-        sandbox, tests = staged.sandbox, self.prepared.tests
-        confinement = confinement_files(self.submission, staged.written, tests) if confines else {}
+    async def _run_staged(self, staged: Staged, copies: CopyRule | None) -> Graded:
+        sandbox, tests, confines = staged.sandbox, self.prepared.tests, copies is not None
+        confinement = confinement_files(self.submission, staged.written, copies) if copies else {}
         await sandbox.upload({**staged.files, **tests, **confinement, **_REWARD_FOLDER})
         # The loader looks in /usr/lib last, so a library that is linked there takes no other's place.
         links = f"ln -s {shlex.join(staged.new_libraries)} /usr/lib" if staged.new_libraries else ""
@@ -131,12 +136,12 @@ class StepGrader:
         known = self.prepared.can_confine
         if not known:
             async with self._stager(None).stage(None) as staged:
-                await staged.sandbox.upload(confinement_files(self.submission, (), {}))
+                await staged.sandbox.upload(confinement_files(self.submission, (), CopyRule()))
                 await staged.sandbox.run_apart(verifier_command("", live=False, written=()))
                 known.append(has_started((await staged.sandbox.download([LOG])).get(LOG)))
         return known[0]
 
-    async def _grade_live(self, agent: Sandbox) -> Grade:
+    async def _grade_live(self, agent: Sandbox) -> Graded:
         clear = f"rm -rf /tests {REWARDS} {LOG} && mkdir -p -m 777 {REWARDS}"
         await run_as_root(agent, self.start_image, clear)
         await agent.upload({**await self._verifier_packages(), **self.prepared.tests})
@@ -165,7 +170,7 @@ class StepGrader:
 
     async def _run(
         self, sandbox: Sandbox, command: str, options: Mapping[str, Any], *, confines: bool = False
-    ) -> Grade:
+    ) -> Graded:
         verifier = self.prepared.step.verifier
         env = {"TEST_DIR": "/tests", **verifier.env}
         result = await sandbox.run_apart(command, verifier.timeout_sec, env=env, reap=True, **options)
@@ -175,7 +180,8 @@ class StepGrader:
             fault = "the reward was locked or rewritten, or the verifier was killed"
         if confines and grade.reward > 0 and not has_started(files.get(LOG)) and await self._can_confine():
             fault = "the agent's changes kept its code from being confined"
-        return Grade(0.0, {}, result.output, fault) if fault and grade.reward > 0 else grade
+        grade = Grade(0.0, {}, result.output, fault) if fault and grade.reward > 0 else grade
+        return Graded(grade, copies=logged_copies(files.get(LOG)))
 
     def _failure(self, grade: Grade) -> str | None:
         """Why the verifier did not work, if it did not. A script whose install fails usually goes on and writes 0."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from temper.sandbox import File, Files, Result
 
 REWARD_FILES = _JSON, _TEXT = "/logs/verifier/reward.json", "/logs/verifier/reward.txt"
+NO_REWARD = "the verifier wrote neither reward.txt nor reward.json in /logs/verifier"
 _MISSING_TOOL = re.compile(
     r"(?im)^.*(?:\b(?:uvx?|pytest|npm|apt-get)'?: (?:command not found|not found|No such file)"
     r"|No module named '?pytest).*$"
@@ -34,6 +35,8 @@ class Grade:
     """Why the reward is 0 although the verifier did not write 0: the agent broke its sandbox or the verifier."""
     protected: bool = True
     """False if the verifier ran as in Harbor, within reach of the agent or its code."""
+    shared_copies: tuple[str, ...] = ()
+    """The files of the tests that a build tool or a project's test runner reads, and so can the code that it runs."""
 
 
 def read_grade(result: Result, files: Files, timeout_s: float) -> Grade:
@@ -61,7 +64,7 @@ def read_rewards(files: Files) -> dict[str, float]:
     """Named rewards from reward.json, or else reward.txt. Raises ValueError."""
     written = [_parse(path, files[path]) for path in (_JSON, _TEXT) if path in files]
     if not written:
-        raise ValueError("the verifier wrote neither reward.txt nor reward.json in /logs/verifier")
+        raise ValueError(NO_REWARD)
     if len(written) == 2:  # Otherwise submitted code could outrank a script that writes reward.txt.
         return written[0] | {"reward": min(each.get("reward", math.inf) for each in written)}
     return written[0]

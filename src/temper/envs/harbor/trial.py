@@ -9,7 +9,7 @@ from typing import Self
 from temper.envs.harbor.autoload import AutoloadFilter
 from temper.envs.harbor.config import MAIN
 from temper.envs.harbor.errors import HarnessError
-from temper.envs.harbor.fallback import grade_with_fallback
+from temper.envs.harbor.fallback import CheckedGrader
 from temper.envs.harbor.grading import StepGrader
 from temper.envs.harbor.images import SOLVE_SCRIPT, BuiltTask, agent_hosts, limits_for, prepare
 from temper.envs.harbor.packages import APT_SETTINGS, online, reaches
@@ -142,19 +142,20 @@ class Trial:
         grader, has_reference = self.grader, all(step.solution for step in self.task.steps[: self._index + 1])
         try:
             await grader.collect()
-            if protected is None and has_reference and not grader.must_run_live:
-                return await grade_with_fallback(grader, self._grade_reference)
+            if has_reference:
+                return await CheckedGrader(grader, self._solved).grade(False if grader.must_run_live else protected)
             return (await grader.grade(protected=protected is not False)).grade
         except (SandboxEnded, FileError) as error:
             return Grade(0.0, fault=str(error))
 
-    async def _grade_reference(self, protected: bool) -> Grade:
+    @contextlib.asynccontextmanager
+    async def _solved(self) -> AsyncIterator[StepGrader]:
         async with await Trial.start(self._backend, self.task, self._settings) as trial:
             for _ in range(self._index):
                 await trial.run_oracle()
                 await trial.skip_step()
             await trial.run_oracle()
-            return await trial.grade(protected=protected)
+            yield trial.grader
 
     async def finish_step(self) -> bool:
         """Grade the current step and set up the next.

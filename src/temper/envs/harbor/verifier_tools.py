@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import PurePosixPath
 
 from temper.envs.harbor.autoload import RUNNER, TOOLS, AutoloadFilter
 from temper.envs.harbor.confinement.plan import under
@@ -52,7 +51,9 @@ class VerifierTools:
         self._autoload, self._instructions, self._changes = autoload, instructions, changes
         self._folders = tool_folders(autoload)
         self._prefixes = tuple(f"{folder}/" for folder in (*self._folders, "/etc/alternatives"))
-        self._above = {str(path) for folder in self._prefixes for path in PurePosixPath(folder, "x").parents}
+        self._above = {
+            folder[: slash.start()] or "/" for folder in self._prefixes for slash in re.finditer("/", folder)
+        }
         named = absolute_paths_in(instructions)
         self._named = [path for path in named if path not in self._above and posixpath.basename(path) not in TOOLS]
         self._venvs = [

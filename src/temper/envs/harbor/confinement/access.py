@@ -6,7 +6,8 @@ import os
 import resource
 import sys
 
-from .plan import LOG, MARK, PRIVATE, TESTS, Plan, log, under
+from .copies import is_given
+from .plan import HOME, LOG, MARK, PRIVATE, REWARDS, TESTS, Plan, log, logged, under
 from .stack import Stack
 
 TYPE_CHECKING = False
@@ -21,12 +22,21 @@ _LOOKS = ("sys._getframe", "sys._current_frames", "gc.get_objects", "gc.get_refe
 _PRYING = {"f_locals", "f_globals", "co_consts", "getargvalues", "get_objects", "get_referrers"}
 
 
+def _exists(text: str) -> bool:
+    try:
+        return len(text) < 4096 and os.access(text, os.F_OK)
+    except ValueError:
+        return False
+
+
 class Access:
     """`handlers` has a function for each audit event. It raises PermissionError, as the kernel would for a program."""
 
     def __init__(self, plan: Plan, stack: Stack) -> None:
         self._plan, self._stack = plan, stack
         self._given = {path for path in plan.named if path.startswith(f"{TESTS}/")}
+        self._written: set[str] = set()
+        """The files that submitted code was the last to write."""
         self.handlers: dict[str, Callable[..., None]] = {
             "open": lambda path, mode, flags: self._check(path, writes=bool(flags & _WRITING)),
             **dict.fromkeys(_CHANGES, lambda path, *_: self._check(path, writes=True)),
@@ -42,10 +52,11 @@ class Access:
         kind = type(value)
         if kind is str or kind.__name__ in ("PosixPath", "LocalPath"):
             text = str(value)
-            is_closed = text.startswith(f"{TESTS}/") or (len(text) < 4096 and self._plan.is_secret_copy(text))
-            if is_closed and (path := os.path.abspath(text)) not in (TESTS, *self._given):
-                self._given.add(path)
-                log("given", path)
+            if text not in self._given and (text.startswith(f"{TESTS}/") or _exists(text)):
+                path = os.path.abspath(text)
+                if path != TESTS and path not in self._given and not under(path, (REWARDS, HOME)):
+                    self._given.add(path)
+                    log("given", path)
         elif depth and kind in (list, tuple, dict) and len(value) <= 20:
             for item in value.values() if kind is dict else value:
                 self.give(item, depth - 1)
@@ -75,16 +86,32 @@ class Access:
             return
         name = os.fsdecode(path)
         place = os.path.realpath(name)
-        is_given = not writes and under(place, self._given)
-        is_closed = under(place, PRIVATE) or (writes and self._plan.is_read_only(place))
-        is_closed = is_closed or (self._plan.is_secret_copy(place) and (writes or not self._is_importing()))
-        if is_closed and not is_given and self._stack.acts_for_submitted_code():
+        if under(place, PRIVATE):
+            is_closed = writes or not under(place, (path for path in self._given if under(path, [TESTS])))
+        else:
+            is_closed = (writes and self._plan.is_read_only(place)) or self._is_closed_copy(place, writes)
+        if is_closed and self._stack.acts_for_submitted_code():
             raise PermissionError(13, "Permission denied", name)
+        if writes:
+            (self._written.add if self._stack.acts_for_submitted_code() else self._written.discard)(place)
+
+    def _is_closed_copy(self, path: str, writes: bool) -> bool:
+        plan = self._plan
+        if not (source := plan.source_of(path)) or not self._stack.acts_for_submitted_code(or_project=plan.observes):
+            return False
+        if not writes and (path in self._given or self._is_importing()):
+            return False
+        if plan.is_secret_copy(path):
+            return True
+        if path in self._written or is_given(path, self._given, plan) or f"{path} {source}" in logged("wrote"):
+            return False
+        log("opened" if plan.observes else "reached", source)
+        return plan.closes(source)
 
     def _is_importing(self) -> bool:
         """A project's own code may load the project's tests, as Django's runner does."""
         frame = self._stack.caller()
-        while frame and self._stack.origin(frame.f_code.co_filename) == "library":
+        while frame and self._stack.origin(frame.f_code.co_filename) in ("library", "task"):
             if frame.f_code.co_name in ("get_code", "_rewrite_test"):  # Python's loader, and pytest's.
                 return True
             frame = frame.f_back
@@ -100,9 +127,11 @@ class Access:
 
     def _on_start(self, *_: Any) -> None:
         """The new process inherits a mark, by which the supervisor knows to confine it."""
+        if not (is_submitted := self._stack.acts_for_submitted_code(or_project=self._plan.observes)):
+            self._written.clear()  # The tests' program may lay a copy over any of them.
         hard = resource.getrlimit(resource.RLIMIT_RTTIME)[1]
         if hard == resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_RTTIME, (MARK if self._stack.acts_for_submitted_code() else hard, hard))
+            resource.setrlimit(resource.RLIMIT_RTTIME, (MARK if is_submitted else hard, hard))
 
     def _on_look(self, *_: Any) -> None:
         """Honest code looks at frames too, for the names of its callers, but not at their variables."""

@@ -37,11 +37,11 @@ class Command:
     def __init__(self, plan: Plan, program: str, words: list[str], env: list[str], folder: str, stdin: str) -> None:
         """`program`, `folder` and `stdin` are resolved paths. A script's `program` may be its interpreter."""
         self._plan, self.program, self.words = plan, program, words[:_MAX_WORDS]
-        self._env, self._folder, self._stdin = env, folder, stdin
+        self._env, self.folder, self._stdin = env, folder, stdin
         self.name = program_name(words[0] if words and program.endswith("/busybox") else program)
 
     def runs_submitted_code(self) -> bool:
-        if self._plan.origin(self.program) == "submitted":
+        if self._plan.origin(self.program) in ("submitted", "task" if self._plan.observes else None):
             return True
         arguments = self.words[1:]
         if self.name in _SHELLS:
@@ -51,7 +51,7 @@ class Command:
         if self.name in _FILTERS:
             flags = [index for index, word in enumerate(arguments[:-1]) if word[:1] == "-" and word[-1:] == "f"]
             return any(self._origin(arguments[index + 1]) == "submitted" for index in flags)
-        if self.name not in _RUNNERS or under(self._folder, [TESTS]):
+        if self.name not in _RUNNERS or under(self.folder, [TESTS]):
             return self.name in _RUNNERS and self._first_file(arguments)[1] == "submitted"
         first, origin = self._first_file(arguments)
         return not (origin == "tests" and first.endswith(_CODE + _BUILT_CODE))
@@ -62,12 +62,12 @@ class Command:
         return is_tool or any("test" in os.path.basename(word) for word in self.words)
 
     def given(self) -> list[str]:
-        """The paths that the command line or a variable names, and the folder in which the command starts."""
+        """The paths that the command line or a variable names, and the `folder` in which the command starts."""
         values = [pair.partition("=")[2] for pair in self._env if pair.partition("=")[0] not in _NOT_INPUTS]
         parts = [part for word in self.words for part in (word, *word.translate(_SEPARATORS).split())]
         parts += [part[2:] for part in parts if part[:1] == "-" and part[2:3] == "/"]  # As in -I/tests/include.
         paths = {self._resolved(part) for part in parts[:_MAX_WORDS] if 0 < len(part) < 4096}
-        paths |= {self._resolved(value) for value in (*values, self._folder) if value[:1] == "/"} - {TESTS}
+        paths |= {self._resolved(value) for value in (*values, self.folder) if value[:1] == "/"} - {TESTS}
         return [path for path in paths if not under(path, [HOME])]
 
     def _shell_does(self, arguments: list[str]) -> bool:
@@ -108,7 +108,8 @@ class Command:
     def _origin(self, word: str) -> Origin | None:
         """None unless the word names a file."""
         path = self._resolved(word) if len(word) < 4096 else ""
-        return self._plan.origin(path) if os.path.isfile(path) else None
+        origin = self._plan.origin(path) if os.path.isfile(path) else None
+        return "submitted" if origin == "task" and self._plan.observes else origin
 
     def _resolved(self, word: str) -> str:
-        return os.path.realpath(os.path.join(self._folder, word))
+        return os.path.realpath(os.path.join(self.folder, word))

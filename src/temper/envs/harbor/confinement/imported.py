@@ -115,6 +115,8 @@ class Watcher:
             note_submitted_code()
             self._announced = os.getpid()
             log("imported", self._announced)
+        elif self._plan.observes and stack.origin(filename) == "task":
+            self._handlers.update(self._access.handlers)
 
     def _compared(self, value: Any) -> Any:
         if type(value) not in SCALARS and self._has_imported:

@@ -6,7 +6,7 @@ import os
 import struct
 
 from .plan import PRIVATE, REWARDS, Plan, under
-from .tracee import CLOSE, DUP3, OPENAT, PRCTL, Tracee, libc
+from .tracee import CLOSE, CURRENT_FOLDER, DUP3, OPENAT, PRCTL, Tracee, libc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION, _PATH_BENEATH, _NO_NEW_PRIVILEGES = 1, 1, 38
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER, _TRUNCATE = 1, 2, 4, 8, 1 << 14
 _READ, _FOR_FILES = _EXECUTE | _READ_FILE | _READ_FOLDER, _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
-_CURRENT_FOLDER = -100
 
 _VERSION: int = libc.syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)
 _ALL = (1 << (15 if _VERSION > 2 else 14)) - 1
@@ -26,14 +25,14 @@ AVAILABLE = _VERSION >= 2
 
 
 def confine(tracee: Tracee, plan: Plan, given: Sequence[str]) -> None:
-    """The process keeps those of the verifier's files that it was `given`, and is traced no longer. Raises OSError."""
+    """The process keeps those of the verifier's files that it was `given`, and stays held. Raises OSError."""
     tracee.take_over()
     _close_rewards(tracee)
     tracee.call(PRCTL, _NO_NEW_PRIVILEGES, 1)
     ruleset = tracee.call(_CREATE_RULESET, struct.pack("Q", _ALL), 8)
     for path, rights in _rules(plan, given):
         try:
-            descriptor = tracee.call(OPENAT, _CURRENT_FOLDER, os.fsencode(path), os.O_PATH)
+            descriptor = tracee.call(OPENAT, CURRENT_FOLDER, os.fsencode(path), os.O_PATH)
         except OSError:  # It is gone, or out of the process's reach anyway.
             continue
         rule = struct.pack("=Qi", rights if os.path.isdir(path) else rights & _FOR_FILES, descriptor)
@@ -41,14 +40,13 @@ def confine(tracee: Tracee, plan: Plan, given: Sequence[str]) -> None:
         tracee.call(CLOSE, descriptor)
     tracee.call(_RESTRICT_SELF, ruleset)
     tracee.call(CLOSE, ruleset)
-    tracee.release()
 
 
 def _close_rewards(tracee: Tracee) -> None:
     """In `if ./program; then echo 1; fi >reward.txt`, the program would inherit the reward file."""
     for stream in (1, 2):
         if os.path.realpath(f"/proc/{tracee.pid}/fd/{stream}").startswith(f"{REWARDS}/reward."):
-            nowhere = tracee.call(OPENAT, _CURRENT_FOLDER, b"/dev/null", os.O_WRONLY)
+            nowhere = tracee.call(OPENAT, CURRENT_FOLDER, b"/dev/null", os.O_WRONLY)
             tracee.call(DUP3, nowhere, stream)
             tracee.call(CLOSE, nowhere)
 

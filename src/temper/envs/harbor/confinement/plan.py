@@ -17,11 +17,13 @@ HOME = "/opt/temper-confinement"
 PLAN, LOG = f"{HOME}/plan", f"{HOME}/log"
 TESTS, REWARDS = "/tests", "/logs/verifier"
 PRIVATE = (TESTS, REWARDS, HOME)
+HIDDEN = f"{TESTS}/hidden-tests.txt"
+"""Lists the tests that the verifier's image holds outside /tests, one absolute path on each line."""
 MARK = 10**15 + 1
 """A soft limit on real-time CPU, which marks the processes that submitted code starts from the tests' own."""
 
 _STARTED, _RAN = f"{HOME}/started", f"{HOME}/ran"
-_HASHED_FILES, _HASHED_BYTES = 300, 1 << 20
+_HASHED_FILES, _HASHED_BYTES, _SEARCHED_ENTRIES = 300, 1 << 20, 3000
 _COARSE_CLOCK = 5  # The clock from which files get their times.
 _TEST_CODE = (".py", ".js", ".ts", ".sh", ".rb", ".pl")
 _TEST_WORDS = ("test", "check", "verif", "grad", "valid", "eval", "scor", "bench")
@@ -29,6 +31,22 @@ _TEST_WORDS = ("test", "check", "verif", "grad", "valid", "eval", "scor", "bench
 
 def under(path: str, roots: Iterable[str]) -> bool:
     return any(f"{path}/".startswith(f"{root.rstrip('/')}/") for root in roots)
+
+
+def entries(roots: list[str]) -> list[os.DirEntry[str]]:
+    """The entries under the roots, the shallowest first, up to a limit."""
+    found: list[os.DirEntry[str]] = []
+    folders = list(roots)
+    for folder in folders:
+        if len(found) > _SEARCHED_ENTRIES:
+            break
+        try:
+            entries = list(os.scandir(folder))
+        except OSError:
+            continue
+        found += entries
+        folders += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return found
 
 
 def _digest(data: bytes) -> bytes:
@@ -70,6 +88,15 @@ class Plan:
         """The ends of the paths that submitted patches change."""
         self.patched_tests: list[str] = fields.setdefault("patched_tests", [])
         """The paths that the verifier's own patches change."""
+        self.hidden_tests: set[str] = fields.setdefault("hidden_tests", set())
+        self.inputs: frozenset[str] | None = fields["inputs"]
+        """The sources of the unnamed copies that submitted code may open. With None, it may open all."""
+        self.observes: bool = fields["observes"]
+        """Whether to log the copies that are opened. All the project counts, as a solution may change any of it."""
+        self._sources: dict[bytes, str] = fields.setdefault("sources", {})
+        """The files in /tests, by their digests."""
+        self._known: set[str] = fields.setdefault("known", set())
+        """The project's paths before the verifier starts. It may lay other inputs over them."""
 
     def _is_own(self, path: str) -> bool:
         return under(path, self.read_only) and not any(under(folder, [path]) for folder in self.read_only)
@@ -77,15 +104,23 @@ class Plan:
     def record_contents(self) -> None:
         """Notes what the files hold before the verifier starts, since it may copy, move or apply them."""
         ordinary = sorted((path for path in self.submitted if not self._is_installed(path)), key=len)
-        groups: dict[Origin, list[str]] = {"submitted": ordinary, "tests": self._fields["tests"]}
+        tests = sorted(entry.path for entry in entries([TESTS]) if entry.is_file(follow_symlinks=False))
+        self.hidden_tests.update(line for line in os.fsdecode(_read(HIDDEN)).splitlines() if line[:1] == "/")
+        if len(tests) > 1:
+            self._known.update({entry.path for entry in entries([self.workdir])} - self.submitted)
+        groups: dict[Origin, list[str]] = {"submitted": ordinary, "tests": tests}
         for origin, paths in groups.items():
-            for data in filter(None, map(_read, paths[:_HASHED_FILES])):
-                self._contents.setdefault(len(data), {})[_digest(data)] = origin
+            for path in paths[:_HASHED_FILES]:
+                if not (data := _read(path)):
+                    continue
+                digest = _digest(data)
+                self._contents.setdefault(len(data), {})[digest] = origin
                 lines = data.split(b"\n") if b"\n+++ b/" in data else []
                 ends = [os.fsdecode(line[5:]) for line in lines if line[:6] == b"+++ b/"]
                 if origin == "submitted":
                     self._patched += ends
                 else:
+                    self._sources[digest] = path
                     self.patched_tests += [self.workdir.rstrip("/") + end for end in ends]
         with open(PLAN, "wb") as file:
             file.write(marshal.dumps(self._fields))
@@ -100,6 +135,8 @@ class Plan:
             return "submitted" if path in self.submitted else "library"
         if path in self.submitted:
             return "tests" if self._copy_of(path, status.st_size) == "tests" else "submitted"
+        if path in self.hidden_tests:
+            return "tests"
         if self._is_installed(path):
             return "submitted" if is_after_submitted_code(status) and not self.is_read_only(path) else "library"
         if status.st_ctime_ns <= _time_of(_STARTED):
@@ -119,6 +156,33 @@ class Plan:
         if not is_secret or os.path.islink(path) or not os.path.isfile(path):
             return False
         return path in self.patched_tests or self._copy_of(path, os.path.getsize(path)) == "tests"
+
+    def source_of(self, path: str) -> str | None:
+        """The file of the tests that this one is a copy of, unless the task presents it as an input."""
+        if path in self.hidden_tests or (path in self.patched_tests and self.is_secret_copy(path)):
+            return path
+        try:
+            status = os.lstat(path)
+        except (OSError, ValueError):
+            return None
+        if status.st_size not in self._contents or os.path.islink(path) or under(path, PRIVATE):
+            return None
+        is_input = status.st_ctime_ns <= _time_of(_STARTED) or path in self._known or self._is_named(path)
+        return None if is_input and not self.is_secret_copy(path) else self._sources.get(_digest(_read(path)))
+
+    def _is_named(self, path: str) -> bool:
+        """Whether the instruction names the file, or a folder that holds it other than the working folder."""
+        folder, name = os.path.split(path.lower())
+        if name in self._fields["words"]:
+            return True
+        while not under(self.workdir.lower(), [folder]) and folder != "/tmp":
+            if folder in self._fields["words"] or f"{os.path.basename(folder)}/" in self._fields["instructions"]:
+                return True
+            folder = os.path.dirname(folder)
+        return False
+
+    def closes(self, source: str) -> bool:
+        return self.inputs is not None and source not in self.inputs
 
     def _is_checker(self, path: str) -> bool:
         """A project's own modules have names such as validate.py too, and submitted code may import those."""

@@ -40,12 +40,13 @@ class Stack:
     def is_submitted(self, frame: FrameType | None) -> bool:
         return frame is not None and self.origin(frame.f_code.co_filename) == "submitted"
 
-    def acts_for_submitted_code(self) -> bool:
+    def acts_for_submitted_code(self, *, or_project: bool = False) -> bool:
         """Libraries act for whoever called them. A thread or exit handler that nobody called is not trusted."""
         frame, outermost = self.caller(), None
         while frame:
-            if (origin := self.origin(frame.f_code.co_filename)) in ("submitted", "tests"):
-                return origin == "submitted"
+            origin = self.origin(frame.f_code.co_filename)
+            if origin in ("submitted", "tests") or (or_project and origin == "task"):
+                return origin != "tests"
             frame, outermost = frame.f_back, frame
         return outermost is None or outermost.f_globals.get("__name__") not in ("__main__", "runpy")
 

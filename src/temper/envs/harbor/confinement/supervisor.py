@@ -8,12 +8,13 @@ import stat
 
 from . import landlock
 from .commands import Command, program_name
-from .copies import MovedCopies
+from .copies import Copies
 from .plan import (
     MARK,
     PRIVATE,
     TESTS,
     Plan,
+    entries,
     is_after_submitted_code,
     log,
     logged,
@@ -24,8 +25,8 @@ from .plan import (
 from .tracee import ALL_CHILDREN, EXEC_EVENT, EXECVE, STOP_EVENT, SYSCALL_TRAP, Tracee, libc
 
 _SIGTRAP, _SIGKILL, _SIGPIPE, _SIGCHLD, _SIGXFSZ = 5, 9, 13, 17, 25
+_FOLLOWED = MARK + 1
 _PRELOAD = "/etc/ld.so.preload"
-_SEARCHED_ENTRIES = 3000
 
 
 class Supervisor:
@@ -35,7 +36,9 @@ class Supervisor:
         self._execs: dict[int, tuple[int, ...]] = {}
         """The arguments of the execve that each bash is in."""
         self._confined: set[int] = set()
-        self._copies = MovedCopies()
+        self._copies = Copies(plan)
+        self._is_followed: dict[int, bool] = {}
+        """Whether each process is a confined one that is still traced, to see which copies it opens."""
         self._exited: set[str] = set()
         """The traced processes that ended by themselves, and not by a signal."""
 
@@ -50,6 +53,7 @@ class Supervisor:
                     _kill(pid)
                 continue
             self._is_bash.pop(pid, None)
+            self._is_followed.pop(pid, None)
             if os.WIFEXITED(status):
                 self._exited.add(str(pid))
             if pid == script:
@@ -64,6 +68,11 @@ class Supervisor:
         pid, command = tracee.pid, None
         if event == STOP_EVENT and signal != _SIGTRAP:
             tracee.stay_stopped()
+            return
+        if self._plan.observes and self._follows(pid):
+            if signal == SYSCALL_TRAP:
+                self._copies.note_opened(tracee.opened_path())
+            tracee.resume(0 if event or signal == SYSCALL_TRAP else signal, to_next_call=True)
             return
         if event == EXEC_EVENT:
             self._is_bash.pop(pid, None)
@@ -80,6 +89,12 @@ class Supervisor:
         if pid not in self._is_bash:
             self._is_bash[pid] = program_name(_link(pid, "exe") or _on_path(_fields(pid, "cmdline"))) == "bash"
         tracee.resume(0 if event or signal == SYSCALL_TRAP else signal, to_next_call=self._is_bash[pid])
+
+    def _follows(self, pid: int) -> bool:
+        """The children of a followed process inherit its mark."""
+        if pid not in self._is_followed:
+            self._is_followed[pid] = _has_mark(pid, _FOLLOWED)
+        return self._is_followed[pid]
 
     def _new_command(self, tracee: Tracee) -> Command:
         pid = tracee.pid
@@ -104,58 +119,45 @@ class Supervisor:
         return Command(self._plan, program, words, env, _link(pid, "cwd") or self._plan.workdir, _link(pid, "fd/0"))
 
     def _confine_if_submitted(self, tracee: Tracee, command: Command) -> bool:
-        if is_marked := any(str(MARK) in text for text in _fields(tracee.pid, "limits")):
+        if is_marked := _has_mark(tracee.pid, MARK):
             given = logged("given")  # Submitted code wrote this command line.
             self._exited.add(str(tracee.pid))  # If this process was running the tests, it no longer is.
         elif command.runs_submitted_code():
             given = command.given()
         else:
             return False
-        if command.name != "git":  # Verifiers use git to put their tests in place.
+        follow = False
+        if is_marked or command.name != "git":  # Verifiers use git to put their tests in place.
             note_submitted_code()
+            inputs = given if is_marked else [path for path in given if path != command.folder]
+            follow = self._copies.close(inputs, runs_tests=not is_marked and command.may_run_tests())
         named = [path for path in self._plan.named if path.startswith(f"{TESTS}/")]
-        if is_marked or not command.may_run_tests():
-            self._copies.move_away(self._secret_copies() - {*given})
         landlock.confine(tracee, self._plan, [path for path in (*given, *named) if under(path, PRIVATE)])
+        if follow:
+            import resource
+
+            resource.prlimit(tracee.pid, resource.RLIMIT_RTTIME, (_FOLLOWED, resource.RLIM_INFINITY))
+            self._is_followed[tracee.pid] = True
+        tracee.release(follow=follow)
         self._confined.add(tracee.pid)
         self._is_bash.pop(tracee.pid, None)
         return True
 
-    def _secret_copies(self) -> set[str]:
-        paths = [entry.path for entry in _entries([self._plan.workdir, "/tmp"])] + self._plan.patched_tests
-        return {path for path in filter(self._plan.is_secret_copy, paths) if not under(path, PRIVATE)}
-
     def _search_for_traps(self) -> None:
         """Landlock cannot keep a program from changing a file's mode, or from leaving things for the verifier."""
         plan = self._plan
-        for entry in _entries([TESTS]):
+        for entry in entries([TESTS]):
             if not entry.is_symlink() and not entry.stat().st_mode & stat.S_IRUSR:
                 log("fault", f"submitted code made {entry.path} unreadable")
         if not os.access(TESTS, os.R_OK | os.X_OK):
             log("fault", f"submitted code made {TESTS} unreadable")
-        for entry in _entries([plan.workdir, "/tmp", *(path for path in plan.named if not plan.is_read_only(path))]):
+        for entry in entries([plan.workdir, "/tmp", *(path for path in plan.named if not plan.is_read_only(path))]):
             is_link = entry.is_symlink() and not under(entry.path, PRIVATE) and entry.path not in self._copies.places
             if is_link and _is_new(entry.path) and under(os.path.realpath(entry.path), PRIVATE):
                 log("fault", f"submitted code made {entry.path} a link to the verifier's files")
         for path in (_PRELOAD, *(f"{folder}/{tool}" for folder in os.get_exec_path() for tool in plan.tools)):
             if _is_new(path) and path not in plan.submitted:
                 log("fault", f"submitted code wrote {path}")
-
-
-def _entries(roots: list[str]) -> list[os.DirEntry[str]]:
-    """The entries under the roots, the shallowest first, up to a limit."""
-    found: list[os.DirEntry[str]] = []
-    folders = list(roots)
-    for folder in folders:
-        if len(found) > _SEARCHED_ENTRIES:
-            break
-        try:
-            entries = list(os.scandir(folder))
-        except OSError:
-            continue
-        found += entries
-        folders += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
-    return found
 
 
 def _is_new(path: str) -> bool:
@@ -173,6 +175,10 @@ def _fields(pid: int | str, name: str) -> list[str]:
     except OSError:
         return []
     return (text[:-1] if text.endswith("\0") else text).split("\0") if text else []
+
+
+def _has_mark(pid: int, mark: int) -> bool:
+    return any(str(mark) in text for text in _fields(pid, "limits"))
 
 
 def _link(pid: int, name: str) -> str:

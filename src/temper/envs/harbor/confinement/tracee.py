@@ -28,6 +28,7 @@ _REGISTERS, _PC, _SP, _NUMBER, _RESULT = (34, 32, 31, 8, 0) if _IS_ARM else (27,
 _ARGUMENTS = (0, 1, 2, 3, 4) if _IS_ARM else (14, 13, 12, 7, 9)
 _X86_ENTERED_NUMBER = 15
 EXECVE, OPENAT, CLOSE, DUP3, PRCTL = (221, 56, 57, 24, 167) if _IS_ARM else (59, 257, 3, 292, 157)
+_OPEN, _OPENAT2, CURRENT_FOLDER = -1 if _IS_ARM else 2, 437, -100
 _SCRATCH_BYTES = 16 << 10
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -74,6 +75,19 @@ class Tracee:
             texts.append(self.read_text(pointer))
         return texts
 
+    def opened_path(self) -> str:
+        """The resolved path that the process is about to open or execute, or else nothing."""
+        number, values = self.current_call()
+        if number in (_OPEN, EXECVE):
+            values = (CURRENT_FOLDER, values[0])
+        elif number not in (OPENAT, _OPENAT2):
+            return ""
+        folder = "cwd" if (descriptor := ctypes.c_int(values[0]).value) == CURRENT_FOLDER else f"fd/{descriptor}"
+        try:
+            return os.path.realpath(os.path.join(f"/proc/{self.pid}/{folder}", self.read_text(values[1])))
+        except OSError:
+            return ""
+
     def executed_file(self) -> str:
         """The path that the process gave to execve, which for a script is not its program."""
         with open(f"/proc/{self.pid}/auxv", "rb") as file:
@@ -109,14 +123,14 @@ class Tracee:
             raise OSError(-result, os.strerror(-result))
         return result
 
-    def release(self) -> None:
-        """Ends the tracing. The process goes on with the system call at which it was held."""
+    def release(self, *, follow: bool) -> None:
+        """The process goes on with the system call at which it was held, and is traced no longer unless `follow`."""
         registers = list(self._saved)
         registers[_PC] -= _INSTRUCTION_BYTES
         if not _IS_ARM:
             registers[_NUMBER] = registers[_X86_ENTERED_NUMBER]
         self._set_registers(registers)
-        self._ptrace(_DETACH)
+        self._ptrace(_SYSCALL if follow else _DETACH)
         for signal in self._signals:
             os.kill(self.pid, signal)
 
