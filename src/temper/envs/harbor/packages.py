@@ -73,7 +73,11 @@ def with_installed(dockerfile: str, script: Script) -> str:
     names = {re.split(r"[^\w.-]", name)[0]: name for each in installs if each.tool == "uv" for name in each.packages}
     make = f"python3 -m venv --without-pip {'--system-site-packages ' * bool(pip and not names)}{VENV}"
     if names:  # An old pip has no --python, and so it is run by the environment's own Python.
-        make += f" && {VENV}/bin/python {_PIP_FOLDER} install -I --no-cache-dir {shlex.join(names.values())}"
+        make += (
+            f" && {VENV}/bin/python {_PIP_FOLDER} install -I --no-cache-dir --no-compile {shlex.join(names.values())}"
+        )
+        # Much of a package such as pandas is its own tests, which no verifier imports.
+        make += f" && {{ {VENV}/bin/python -m compileall -qq -x /tests/ {VENV}/lib || true; }}"
     venv = _as_root([*_unless_python_image(dockerfile, _WITH_PIP), make])
     bases = list(_FROM.finditer(dockerfile))
     if len(bases) != 1 or re.search(r"(?im)^\s*ENV\s.*\b(PIP_\w+|PATH)\b", dockerfile):
