@@ -42,12 +42,13 @@ def writes(files, *more):
     return calls(*(("write_file", {"path": path, "content": text}) for path, text in files.items()), *more)
 
 
+FIRST_STEP = {"source": "input.txt", "result": "result1.txt"}
 DICTATED = {
-    prompts.ASK_START: "Here it is:\n```bash\nprintf '12\\n30\\n45\\n' >sales.txt\n```\nRun it first.",
-    prompts.ASK_INSTRUCTION.format(number=1): "Write the sum of the numbers in sales.txt to /app/total.txt.",
-    prompts.ASK_SOLUTION.format(number=1): "```sh\nawk '{sum += $1} END {print sum}' sales.txt >total.txt",
-    prompts.ASK_CHECK.format(number=1): "def check():\n    assert open('total.txt').read().strip() == '87'",
-    prompts.ASK_SCRIPT: "```\necho $(($(paste -sd+ sales.txt))) >total.txt\n```",
+    prompts.ASK_INPUT: "Here it is:\n```text\n12\n30\n45\n```\nSave it first.",
+    prompts.ASK_INSTRUCTION.format(**FIRST_STEP): "Write the sum of the numbers in input.txt to /app/result1.txt.",
+    prompts.ASK_SOLUTION.format(**FIRST_STEP): "```sh\nawk '{sum += $1} END {print sum}' input.txt >result1.txt",
+    prompts.ASK_CHECK.format(number=1): "def check():\n    assert open('result1.txt').read().strip() == '87'",
+    prompts.ASK_SCRIPT: "```\necho $(($(paste -sd+ input.txt))) >result1.txt\n```",
 }
 
 

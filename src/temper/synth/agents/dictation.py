@@ -16,8 +16,7 @@ _SHOW_FILES = f"find {WORKDIR} -type f | sort | head -n 10 | xargs -r -d '\\n' h
 class Question(NamedTuple):
     text: str
     path: str = ""
-    """The file that gets the answer. If there is none, the answer is run as a script in `folder`."""
-    folder: str = WORKDIR
+    """The file that gets the answer. If there is none, the answer is run as a script."""
 
 
 class DictatingAgent(SandboxAgent):
@@ -50,5 +49,5 @@ class DictatingAgent(SandboxAgent):
             if question.path:
                 actions.append(await use_tool(self._sandbox, "write_file", {"path": question.path, "content": answer}))
             else:
-                actions.append(await use_tool(self._sandbox, "shell", {"command": f"cd {question.folder}\n{answer}"}))
+                actions.append(await use_tool(self._sandbox, "shell", {"command": f"cd {WORKDIR}\n{answer}"}))
         return actions

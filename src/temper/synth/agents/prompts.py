@@ -79,20 +79,16 @@ DEFECTS = {
 # With `agents.tools = false`, each agent gets one of these short briefs, and then its questions in turn.
 
 BRIEF_RESEARCH = "You design a small shell exercise, one piece at a time. Reply with only the piece that is asked for."
-ASK_START = (
-    "Write a short bash script that creates the exercise's input files in the current folder, with a few lines of "
-    "made-up data."
-)
+ASK_INPUT = "Write what the file input.txt holds: a few lines of made-up data, with no code and no explanation."
 ASK_INSTRUCTION = (
-    "Write the instruction for step {number} in one or two sentences. Name the input file, say what to work out "
-    "from it, and name the new file to write the result to. Give no command and no result."
+    "Write the instruction in one sentence. It says what to work out from {source}, and to write only that to {result}."
 )
-ASK_SOLUTION = "Write the bash commands that do step {number}, in the folder of the input files."
+ASK_SOLUTION = "Write one bash command that follows this instruction. It reads {source} and writes {result}."
 
 BRIEF_VERIFIER = "You write the Python test of a small shell exercise. Reply with only code."
 ASK_CHECK = (
-    "Write a Python function check() that reads the result file of step {number}, and asserts that its stripped "
-    "text equals the right result. Write that result out as a literal."
+    "Write a Python function check() of two lines. It reads result{number}.txt, and asserts that the stripped text "
+    "equals the right result. Work that result out yourself, and write it as a string."
 )
 
 BRIEF_SOLVER = "You solve small shell exercises. Reply with only a bash script."

@@ -64,10 +64,13 @@ def _agent(team: AgentTeam, candidate: Candidate, sandbox: Sandbox, dockerfile: 
     if team.config.tools:
         system = prompts.RESEARCH.format(min_steps=team.config.min_steps, dockerfile=dockerfile)
         return SandboxAgent(team, "research", candidate, sandbox, system)
-    questions = [Question(prompts.ASK_START, folder="/task/environment/app")]
+    source = "input.txt"
+    questions = [Question(prompts.ASK_INPUT, f"/task/environment/app/{source}")]
     for number in range(1, team.config.min_steps + 1):
+        result = f"result{number}.txt"
         for text, name in ((prompts.ASK_INSTRUCTION, "instruction.md"), (prompts.ASK_SOLUTION, "solve.sh")):
-            questions.append(Question(text.format(number=number), f"/task/steps/{number}/{name}"))
+            questions.append(Question(text.format(source=source, result=result), f"/task/steps/{number}/{name}"))
+        source = result
     return DictatingAgent(team, "research", candidate, sandbox, prompts.BRIEF_RESEARCH, questions)
 
 
