@@ -134,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("runs/bench/synth_agents"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    for name, default in {"proposals": 24, "cases": 8, "reply-tokens": 160}.items():
+    for name, default in {"proposals": 12, "cases": 8, "reply-tokens": 160}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     (out := options.out / options.model.rpartition("/")[2]).mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ import pytest
 from temper.envs.audit import read_certificate
 from temper.envs.harbor.run import run_tasks
 from temper.envs.harbor.task import Task
+from temper.synth.agents.dictation import code_in
 from temper.synth.config import SynthConfig
 from temper.synth.run import synthesize
 from tests.envs.endpoint import Pauses, says
@@ -127,6 +128,12 @@ def test_the_research_agent_reads_the_repository_and_a_full_context_is_no_error(
     _, request, _, licence, unknown, _ = cast.conversations[-1]
     assert "in /source/src/shop/__init__.py" in request["content"]
     assert (licence["content"], unknown["content"][:28]) == ("Public domain.\n", "Error: there is no such tool")
+
+
+@pytest.mark.parametrize("reply", ["{}", '"{}"', "`{}`\n", "```{}```", "Run:\n```sh\n{}\n```\nDone.", "```\n{}"])
+def test_a_command_is_read_however_a_model_quotes_it(reply):
+    command = """awk '{print "n", $1}' input.txt >result1.txt"""
+    assert code_in(reply.format(command)).strip() == command
 
 
 def test_a_model_without_tools_is_asked_for_one_piece_at_a_time(tmp_path, audit_if_slow):

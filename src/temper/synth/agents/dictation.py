@@ -42,12 +42,18 @@ class DictatingAgent(SandboxAgent):
                 reply = await self._team.ask(self._role, self._candidate, self._messages)
             except ContextFull:
                 break
-            block = re.search(r"(?ms)^```\w*\n(.*?)(?:^```|\Z)", reply.content)
             is_prose = question.path.endswith(".md")
-            answer, opening = (block[1] if block and not is_prose else reply.content).strip() + "\n", []
+            answer, opening = (reply.content if is_prose else code_in(reply.content)).strip() + "\n", []
             self._messages.append({"role": "assistant", "content": reply.content})
             if question.path:
                 actions.append(await use_tool(self._sandbox, "write_file", {"path": question.path, "content": answer}))
             else:
                 actions.append(await use_tool(self._sandbox, "shell", {"command": f"cd {WORKDIR}\n{answer}"}))
         return actions
+
+
+def code_in(reply: str) -> str:
+    """The first fenced block or, where the whole reply is one quoted line, that line. Otherwise all of the reply."""
+    block = re.search(r"(?ms)^```\w*\n(?P<code>.*?)(?:^```|\Z)", reply)
+    found = block or re.fullmatch(r"""(`+|["'])(?P<code>.+?)\1""", reply.strip())
+    return found["code"] if found else reply
