@@ -35,6 +35,12 @@ FAULTS = {
         "Most replies are truncated",
         "`rollout.max_turns` (now 5)",
     ),
+    "a tool call in the only turn": (
+        steady(truncated__share=1, turns__mean=1, length__mean=40),
+        {"rollout": {"max_turns": 1, "max_new_tokens": 128}},
+        "Most replies are truncated",
+        "`rollout.max_turns` (now 1)",
+    ),
     "a cut budget": (
         steady(truncated__share=0.9, turns__mean=3, length__mean=95),
         {"rollout": {"max_episode_tokens": 100}},

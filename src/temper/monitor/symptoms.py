@@ -90,11 +90,12 @@ def truncated(trend: Trend, recipe: StoredRecipe) -> Symptom | None:
     if not share > 0.6 or is_falling:
         return None
     turns, tokens = mean(trend.window, "turns/mean"), mean(trend.window, "length/mean")
-    if turns > max(1, 0.6 * recipe.get("rollout.max_turns", 100)):
+    max_turns, is_short = recipe.get("rollout.max_turns", 100), tokens < 0.6 * recipe.get("rollout.max_new_tokens", 0)
+    if turns > max(1, 0.6 * max_turns) or (max_turns == 1 and is_short):
         limit = recipe.cite("rollout.max_turns")
     elif tokens > 0.6 * recipe.get("rollout.max_episode_tokens", float("inf")):
         limit = recipe.cite("rollout.max_episode_tokens")
-    elif turns > 1 or tokens < 0.6 * recipe.get("rollout.max_new_tokens", 0):
+    elif turns > 1 or is_short:
         limit = f"{recipe.cite('rollout.max_new_tokens')} or {recipe.cite('rollout.context_tokens')}"
     else:
         limit = recipe.cite("rollout.max_new_tokens")
