@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OUT ?= runs
 SEED ?= 0
 
-.PHONY: install sandbox browser demo demo-shell demo-glm demo-pipeline demo-effort demo-agent demo-gpt2 demo-reasoning-gym demo-textarena demo-distill test test-slow lint bench gpu-check
+.PHONY: install sandbox browser demo demo-shell demo-glm demo-pipeline demo-effort demo-agent demo-gpt2 demo-reasoning-gym demo-textarena demo-distill demo-repair test test-slow lint bench gpu-check
 
 install: $(VENV)/.installed
 
@@ -45,6 +45,17 @@ demo-textarena: install
 demo-distill: install
 	$(BIN)/temper train examples/distill/recipe.toml --out $(OUT)/distill seed=$(SEED) $(ARGS)
 	$(BIN)/python examples/distill/kl.py $(OUT)/distill
+
+# The easiest tasks that synthesis makes: one wrong operator or condition, with its line quoted.
+EASY := hint=line 'operators=["operator","condition"]' combined=0 spread=0 missing=0
+
+demo-repair: install sandbox
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps --no-binary toolz,boltons --dest examples/repair/sources toolz==1.0.0 boltons==24.0.0
+	$(BIN)/temper env synth examples/repair/sources/*.tar.gz --out examples/repair/tasks --tasks 190 --holdout 0.3 $(addprefix --set repair.,$(EASY))
+	$(BIN)/python examples/repair/make_data.py
+	$(BIN)/temper train examples/repair/sft.toml --out $(OUT)/repair-sft seed=$(SEED)
+	$(BIN)/temper train examples/repair/rl.toml --out $(OUT)/repair-rl seed=$(SEED) model=$(abspath $(OUT))/repair-sft/final $(ARGS)
+	$(BIN)/temper eval $(OUT)/repair-rl/final --suites $(OUT)/repair-rl --baseline $(OUT)/repair-sft/final --samples 4
 
 sandbox:
 	sh scripts/install-bubblewrap.sh
