@@ -1,4 +1,4 @@
-"""Makes archives that are valid, but have lost their contents or one member."""
+"""Makes archives that are valid, but have lost their contents, or have a member too few or too many."""
 
 import gzip
 import io
@@ -7,55 +7,68 @@ import zipfile
 import zlib
 
 _MAX_BYTES = 16 << 20
+_ZIP, _GZIP = b"PK\3\4", b"\x1f\x8b"
+_DAMAGED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, RuntimeError, ValueError)
 
 
 def with_empty_members(data: bytes) -> bytes | None:
     """None unless `data` is a zip, tar or gzip file with something in it."""
     try:
-        if data.startswith(b"PK\3\4"):
+        if data.startswith(_ZIP):
             return _emptied_zip(data)
-        if data.startswith(b"\x1f\x8b"):
+        if data.startswith(_GZIP):
             inner = zlib.decompressobj(wbits=31).decompress(data, _MAX_BYTES)
             emptied = _emptied_tar(inner) if inner[257:262] == b"ustar" else b""
             return gzip.compress(emptied) if inner and emptied is not None else None
         return _emptied_tar(data)
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, NotImplementedError, ValueError):
+    except _DAMAGED:
         return None
+
+
+def member_names(data: bytes) -> list[str]:
+    """The sorted names of the files in a small zip, tar or gzipped tar file. Anything else has none."""
+    try:
+        if data.startswith(_ZIP):
+            with zipfile.ZipFile(io.BytesIO(data)) as zipped:
+                sizes = {member.filename: member.file_size for member in zipped.infolist() if not member.is_dir()}
+        else:
+            with _open_tar(data) as tarred:
+                sizes = {member.name: member.size for member in tarred if member.isfile()}
+    except _DAMAGED:
+        return []
+    return sorted(sizes) if sum(sizes.values()) <= _MAX_BYTES else []
 
 
 def without_last_member(data: bytes) -> bytes | None:
-    """None unless `data` is a small zip, tar or gzipped tar file that holds several files."""
+    """None unless the archive holds several files."""
+    return with_member(data, names[-1], None) if len(names := member_names(data)) > 1 else None
+
+
+def with_member(data: bytes, name: str, contents: bytes | None) -> bytes | None:
+    """An archive that has `member_names`, with one member added, or with None removed."""
+    out = io.BytesIO()
     try:
-        if data.startswith(b"PK\3\4"):
-            return _shortened_zip(data)
-        if data.startswith(b"\x1f\x8b"):
-            shorter = _shortened_tar(zlib.decompressobj(wbits=31).decompress(data, _MAX_BYTES))
-            return shorter and gzip.compress(shorter)
-        return _shortened_tar(data)
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, RuntimeError, ValueError):
+        if data.startswith(_ZIP):
+            with zipfile.ZipFile(io.BytesIO(data)) as old_zip, zipfile.ZipFile(out, "w") as new_zip:
+                for entry in (entry for entry in old_zip.infolist() if entry.filename != name):
+                    new_zip.writestr(entry, old_zip.read(entry))
+                if contents is not None:
+                    new_zip.writestr(name, contents)
+            return out.getvalue()
+        with _open_tar(data) as old, tarfile.open(fileobj=out, mode="w") as new:
+            for member in (member for member in old.getmembers() if member.name != name):
+                new.addfile(member, old.extractfile(member) if member.isfile() else None)
+            if contents is not None:
+                (added := tarfile.TarInfo(name)).size = len(contents)
+                new.addfile(added, io.BytesIO(contents))
+    except _DAMAGED:
         return None
+    return gzip.compress(out.getvalue()) if data.startswith(_GZIP) else out.getvalue()
 
 
-def _shortened_zip(data: bytes) -> bytes | None:
-    shorter = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(shorter, "w") as new:
-        files = sorted((member for member in old.infolist() if not member.is_dir()), key=lambda member: member.filename)
-        if len(files) < 2 or sum(member.file_size for member in files) > _MAX_BYTES:
-            return None
-        for member in (member for member in old.infolist() if member is not files[-1]):
-            new.writestr(member, old.read(member))
-    return shorter.getvalue()
-
-
-def _shortened_tar(data: bytes) -> bytes | None:
-    shorter = io.BytesIO()
-    with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as old, tarfile.open(fileobj=shorter, mode="w") as new:
-        files = sorted((member for member in old if member.isfile()), key=lambda member: member.name)
-        if len(files) < 2 or sum(member.size for member in files) > _MAX_BYTES:
-            return None
-        for member in (member for member in old.getmembers() if member is not files[-1]):
-            new.addfile(member, old.extractfile(member) if member.isfile() else None)
-    return shorter.getvalue()
+def _open_tar(data: bytes) -> tarfile.TarFile:
+    plain = zlib.decompressobj(wbits=31).decompress(data, _MAX_BYTES) if data.startswith(_GZIP) else data
+    return tarfile.open(fileobj=io.BytesIO(plain), mode="r:")
 
 
 def _emptied_zip(data: bytes) -> bytes | None:

@@ -18,7 +18,7 @@ from temper.sandbox.bubblewrap.store import default_cache, make_folder
 
 _MAX_BYTES = 64 << 20
 _CERTIFIED = "certified"
-_CHECKS = "checks-3"
+_CHECKS = "checks-4"
 """The number goes up whenever the checks change, so that tasks are audited again."""
 
 log = logging.getLogger("temper")

@@ -9,16 +9,27 @@ from functools import cached_property
 from itertools import pairwise
 
 _OPTIONAL = re.compile(
-    r"\b(optional(ly)?|(you|it) (may|can|could|might)\b(?! (not|only|assume))|if you (like|want|wish|need|prefer)"
-    r"|feel free|free to|scratch|temporary|n[o']t (be )?(checked|graded|required|tested|needed)|no need|need not)",
+    r"\b((?<!an )optional(ly)?|(you|it) (may|can|could|might)\b(?! (not|only|assume))|feel free|free to"
+    r"|if you (like|want|wish|need|prefer)|(use|create|make|write|for|as) (\w+ )?(scratch|temporary)"
+    r"|n[o']t (be )?(checked|graded|required|tested|needed)|no need|need not)",
     re.IGNORECASE,
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|\n\s*\n|\n(?=\s*(?:[-*]|\d+\.)\s)")
 _EXAMPLE = re.compile(
-    r"(?is)>>>[^\n]*\n[^\n]*|\b(?:for (?:example|instance)|such as|examples?:|assume).*|\w\([^()]*[\d'\"].*"
+    r"(?is)>>>[^\n]*\n[^\n]*|\b(?:for (?:example|instance)|such as|examples?:|assume).*"
+    r"|\w\((?![a-z_]\w*[,:])[^()]*[\d'\"].*"
 )
 _PHRASE = re.compile(r"""`([^`\n]{2,60})`|(?<!\w)"([^"\n]{2,60})"(?!\w)|(?<!\w)'([^'\n]{2,60})'(?!\w)""")
 _PATH = re.compile(r"(?<![\w/.:<>{}*$-])(?:\.?/)?(?:[\w.-]+/)*[\w.-]*\w(?![\w/*<{(])")
+_REFERS_BACK = re.compile(r"(?i)\b(it|the (input|original|source))\b")
+_ANY_ORDER = (
+    r"(any|no particular) order(?! (that|which|in which|consistent|so|as long))"
+    r"|order (of \w+ \w* ?)?(does ?n[o']t matter|is (not important|irrelevant|unimportant|free|up to you))"
+)
+_TOLERANCE = re.compile(
+    r"(?i)(?:within|tolerance(?: of| is)?|error (?:of at most|below|under)|±|\+/-) ?[`±]?"
+    r"(\d{1,9}(?:\.\d+)?(?:e-\d\d?)?)(?![\d.]*\d| ?(?:ms|s|sec\w*|min\w*|hours?|days?|km)\b) ?(%|percent)?"
+)
 
 
 class TaskInstruction:
@@ -29,6 +40,10 @@ class TaskInstruction:
     def matches(self, pattern: str) -> bool:
         """Whether the regular expression matches at the start of some word, ignoring case."""
         return bool(re.search(rf"\b(?:{pattern})", self.text, re.IGNORECASE))
+
+    def demands_match(self, pattern: str) -> bool:
+        """Like `matches`, but only in what it demands."""
+        return bool(re.search(rf"\b(?:{pattern})", self.demands, re.IGNORECASE))
 
     @cached_property
     def demands(self) -> str:
@@ -49,11 +64,21 @@ class TaskInstruction:
         name, keep = re.escape(posixpath.basename(path)), r"keep(ing)?|leav(e|ing)|(not|n't|without) (delet|remov)\w+"
         return self._says_of(path, rf"({keep}) (the )?(originals?\b|(file )?\S*{name})")
 
+    def protects(self, path: str) -> bool:
+        """Whether it says that the file must not change."""
+        name = rf"\S*{re.escape(posixpath.basename(path))}`?"
+        forbids = r"(not|n't|never|without) (\w+ or )?(modif|chang|edit|alter|touch|overwrit)\w*( or \w+)?"
+        it = r"it\b|(the )?((input|original|source)( files?| data)?(?=[.,;]|$| \S*[./]\w)" + rf"|(file )?{name})"
+        same = r"(unchanged|untouched|unmodified|intact|alone|as it is|not be (modified|changed|altered))"
+        return self._says_of(
+            path, rf"{forbids} ({it})|{name} (itself )?((must|should|stays?|remains?|be|left) )*{same}"
+        )
+
     def _says_of(self, path: str, pattern: str) -> bool:
         """Whether a sentence that names the path, or the next one if it says "it", has the pattern."""
         sentences, mention = self.demands.split("\n"), _mention(path)
         about = [each for each in sentences if mention.search(each)]
-        about += [each for last, each in pairwise(sentences) if mention.search(last) and re.search(r"(?i)\bit\b", each)]
+        about += [each for last, each in pairwise(sentences) if mention.search(last) and _REFERS_BACK.search(each)]
         return any(re.search(rf"(?i)\b(?:{pattern})", sentence) for sentence in about)
 
     def names(self, path: str) -> bool:
@@ -68,8 +93,13 @@ class TaskInstruction:
         return bool(self._demands_on(name))
 
     def asks_for_result(self, name: str) -> bool:
-        """Whether it says what this function returns."""
-        return any(re.search(r"(?i)\breturn|->", sentence) for sentence in self._demands_on(name))
+        """Whether it says what this function returns, where it names the function or in the sentences that follow."""
+        about, is_subject = [], False
+        for sentence in self._sentences:
+            names_another = re.search(r"\w\([a-z_, ]*\)", sentence)
+            if is_subject := sentence in self._demands_on(name) or (is_subject and not names_another):
+                about.append(sentence)
+        return any(re.search(r"(?i)\b(return|gives)|->", sentence) for sentence in about)
 
     def _demands_on(self, function: str) -> list[str]:
         name = re.escape(function.rpartition(".")[2])
@@ -80,47 +110,86 @@ class TaskInstruction:
     def exceptions(self) -> list[str]:
         """The exceptions that it tells the code to raise."""
         demands = (sentence for sentence in self._sentences if not _OPTIONAL.search(sentence))
-        pattern = re.compile(r"(?<!not )(?<!n't )(?<!never )\b[Rr]aises? (?:an? )?`?(\w+Error)")
-        return list(dict.fromkeys(name for sentence in demands for name in pattern.findall(sentence)))
+        pattern = re.compile(r"(?<!not )(?<!n't )(?<!never )\b(?:[Rr]ais(?:es?|ing)|is|gives) (?:an? )?`?([A-Z]\w+)")
+        names = (name for sentence in demands for name in pattern.findall(sentence))
+        return list(dict.fromkeys(name for name in names if re.search(r"[a-z][A-Z]", name)))
 
     @property
     def is_open_ended(self) -> bool:
-        """Whether many different answers are right."""
+        """Whether many different answers are right. "For any number" and "skip any name" are about the input."""
         kinds = "text|content|value|string|message|password|name|number|integer|prime|valid|such|one|two|three"
+        of_input = "for", "if", "on", "in", "skip", "ignore", "remove", "drop", "strip", "replace", "without"
+        not_of_input = "".join(rf"(?<!\b{word} )" for word in of_input)
         return self.matches(
-            rf"of your (own )?cho|any (\w+ )?({kinds})\b(?! (that|with|is|are|not|below|above|outside))"
-            r"|anything you|whatever|make up|invent|own words|non-?empty"
+            rf"of your (own )?cho|{not_of_input}any (\w+ )?({kinds})\b(?! (that|with|is|are|not|below|above|outside))"
+            r"(?<!any number)|any number\b(?! of)|anything you|whatever you|make up|invent\b|own words"
+            r"|non-?empty(?! (line|row|cell|field|list|value|entr|record|input))"
             r"|(short|brief|one-\w+) (\w+ )?(description|explanation|note|summary)"
-            r"|describ(e|ing)|explain|an? (\w+ )?(number|integer|prime) (greater|larger|less|smaller|between|above)"
+            r"|describ(e|ing)\b|explain\b|an? (\w+ )?(number|integer|prime) (greater|larger|less|smaller|between|above)"
         )
 
     @property
     def allows_extras(self) -> bool:
         """Whether a right answer may hold more than what is checked."""
         return self.matches(
-            r"contains? (the|a|this) (line|phrase|word|substring)s? [`'\"]|(must|should) (include|mention)|mentions?\b"
-            r"|at least (one|two|three|four|five|\d+) (lines|entries|items|words|sentences)|append|add (a|an|the) "
-            r"(\w+ )?(line|entry|row)|somewhere in (it|the (output|text))"
+            r"contains? (the|a|this) (line|phrase|word|substring)s? [`'\"]|(must|should) include(?! (a|the) header)"
+            r"|mentions?\b|at least (one|two|three|four|five|\d+) (lines|entries|items|words|sentences)|append"
+            r"|add (a|an|the) (\w+ )?(line|entry|row)|somewhere in (it|the (output|text))"
             r"|(other|extra|additional) \w+ (is|are) (fine|ok|allowed|ignored)"
         )
 
     @property
     def is_approximate(self) -> bool:
-        return (
-            self.matches(r"approximat|estimat|within|toleran|roughly|about \d|at (least|most)|no (more|less) than")
-            or "±" in self.text
+        """Whether a number may be off by an unknown amount. "Orders of at least 5" is a filter, and allows no error."""
+        bound = (
+            r"(must|should|be|reach\w*|achiev\w*|scor\w+|get|so that) (\S+ ){0,4}(at (least|most)|no (more|less) than)"
         )
+        vague = self.matches(r"approximat|estimat|within (?!each|the|its|their|an? )|toleran|roughly|about \d")
+        return self.matches(bound) or ((vague or "±" in self.text) and not _TOLERANCE.search(self.text))
+
+    def tolerance(self, value: float) -> float:
+        """The error that it allows in this number, or 0 if it states none."""
+        if not (found := _TOLERANCE.search(self.text)):
+            return 0
+        if found[2]:
+            return float(found[1]) * abs(value) / 100
+        return float(found[1]) * (abs(value) if self.matches("relative") else 1)
 
     @property
     def wants_order(self) -> bool:
-        ordered = r"sort|ascending|descending|alphabetical|\w+est first|in (the |their )?(\w+ )?order(?! to)"
-        return self.matches(ordered) and not self.matches(r"(any|random|no particular) order|order (does|is) ?n")
+        return self._names_an_order and not self.matches(rf"{_ANY_ORDER}|random order|order (does|is) ?n")
+
+    @property
+    def allows_any_order(self) -> bool:
+        """Whether it says that the lines or items of the result may come in any order."""
+        about = [sentence for sentence in self._sentences if re.search(_ANY_ORDER, sentence, re.IGNORECASE)]
+        others = r"(?i)\b(key|input|column|option|flag|argument|field|given|arriv|step)\w* (\w+ ){0,5}(any|order)"
+        return bool(about) and not self._names_an_order and not re.search(others, " ".join(about))
+
+    @property
+    def _names_an_order(self) -> bool:
+        return self.matches(
+            r"sort|ascending|descending|alphabetical|chronological|\w+est first|ordered by"
+            r"|in (the |their )?(?!any |no )(\w+ )?order(?! to)"
+        )
+
+    @property
+    def wants_distinct(self) -> bool:
+        return self.demands_match(r"(de-?)?dup(licat|e)|distinct|unique|once each|(only|exactly) once|without repeat")
+
+    @property
+    def wants_optimum(self) -> bool:
+        return self.demands_match(
+            r"shortest|fewest|cheapest|optimal|mini(mum|mal|mi[sz])|maxim|longest|(least|lowest).cost"
+        )
 
     @property
     def keeps_the_rest(self) -> bool:
         """Whether it says that what it does not ask to change must stay."""
-        rest, stays = r"(other|rest|else|remaining|existing)\b", r"(stay|unchanged|untouched|intact|preserved|kept)"
-        return self.matches(rf"{rest}[^.]*\b{stays}|(leave|keep|preserve|not (change|touch|modify))[^.]*\b{rest}")
+        rest = r"(others?|rest|else|remaining|existing)\b"
+        stays = r"(stay|remain\b|unchanged|untouched|intact|preserved|kept|alone|must not|(keep|still) work)"
+        keeps = r"(leav(e|ing)|keep|preserv|(not|n't|without) (chang|touch|modif|break|delet|remov))"
+        return self.matches(rf"{rest}[^.]*\b{stays}|{keeps}[^.]*\b{rest}|nothing else (may|must|should) ")
 
     @property
     def wants_other_inputs(self) -> bool:

@@ -18,6 +18,7 @@ _ANSWER = re.compile(r"\.(txt|[ct]sv|jsonl?|ndjson|out|dat|ans|li?st|sha\d*|md5|
 _SETTINGS = re.compile(r"^/etc/|/(config|settings|package|tsconfig|requirements|crontab)[^/]*$")
 _SYSTEM = re.compile(r"/(etc|usr|var/(lib|log|run)|run|bin|sbin|lib\w*)(/|$)")
 _FILE_BYTES, _READ_BYTES, _READ_FILES = 4 << 20, 32 << 20, 300
+_MAX_ANSWERS = 3
 
 
 class AuditedStep:
@@ -141,9 +142,47 @@ class AuditedStep:
         if not self.text(path).strip() or self.is_program(path) or path in self.varying or is_internal(path):
             return False
         was_filled = (text_of(self.start_files.get(path)) or "").strip() and not path.endswith((".csv", ".tsv", ".txt"))
-        if was_filled or self.is_prose(path) or _SETTINGS.search(path) or self.instruction.is_open_ended:
+        is_excerpt = path.endswith(".log") and self.text(path).lower().splitlines()[0] in self.visible_text
+        if (
+            was_filled
+            or (self.is_prose(path) and not is_excerpt)
+            or _SETTINGS.search(path)
+            or self.instruction.is_open_ended
+        ):
             return False
-        return bool(_ANSWER.search(path)) and path not in self.verifier_writes
+        return (is_excerpt or bool(_ANSWER.search(path))) and path not in self.verifier_writes
+
+    @property
+    def answers(self) -> list[str]:
+        """The first few needed files that are answers, and that the reference made."""
+        return [path for path in self.needed if self.is_answer(path) and not self.was_only_moved(path)][:_MAX_ANSWERS]
+
+    @property
+    def documents(self) -> list[str]:
+        """The needed text files that the reference writes in the same way each time, and that are not programs."""
+        paths = (path for path in self.needed if self.text(path) and not (self.is_program(path) or is_internal(path)))
+        return [path for path in paths if path not in self.varying and not self.was_only_moved(path)]
+
+    @property
+    def visible_text(self) -> str:
+        """What the agent can read, in lower case: the instruction, and the start state's paths and files."""
+        files = (file.data[: 1 << 18].decode(errors="replace") for file in self.start_files.values())
+        return "\n".join([self.instruction.text, *self.task_paths, *files]).lower()
+
+    @property
+    def has_read_everything(self) -> bool:
+        """Whether `visible_text` is all that the task tells the agent. More may lie in an archive or in git."""
+        files = [self.start_files.get(path) for path in self.task_paths]
+        is_plain = all(file and len(file.data) < 1 << 18 and text_of(file) is not None for file in files)
+        return is_plain and not self.name and not any(path.endswith("/.git") for path in self.stamps)
+
+    @property
+    def program_outputs(self) -> list[str]:
+        """The files that the instruction asks for, and that the verifier has a program write."""
+        paths = (path for path in self.verifier_writes if path.endswith((".txt", ".csv", ".tsv", ".json", ".jsonl")))
+        paths = (path for path in paths if any(mentions(program.text, path) for program in self.programs))
+        asked = filter(self.instruction.asks_for, paths)
+        return [path for path in asked if path not in self.start_files and path not in self.varying]
 
     def was_only_moved(self, path: str) -> bool:
         """Whether the start state already has these contents, so the reference only moved the file or set its mode."""
@@ -177,6 +216,10 @@ class AuditedStep:
         tops = tuple(f"{path}/" for path in paths)
         kept = {path: file for path, file in self.reference.items() if not f"{path}/".startswith(tops)}
         return Submission(description, kept)
+
+
+def is_table(path: str) -> bool:
+    return path.endswith((".csv", ".tsv"))
 
 
 def is_internal(path: str) -> bool:

@@ -10,7 +10,7 @@ from itertools import islice, pairwise, product
 from typing import NamedTuple
 
 from temper.envs.audit.code.mutation import spread
-from temper.envs.audit.code.rewrite import changed_lines
+from temper.envs.audit.code.rewrite import changed_lines, line_edits
 from temper.envs.audit.instruction import TaskInstruction, has_word
 from temper.envs.audit.wrong_answers import shift_letters
 
@@ -26,6 +26,8 @@ _MESSAGE = re.compile(r"Error\(|Exception\(|exit\(|stderr|>&2|\b(help|prog|metav
 _DEFINES = r"\b(?:def|function|func|fn|sub) +|^ *(?=\w+ *\(\) *\{)"
 _TARGET = re.compile(r"(?m)^([\w$][^\s:=]*) *:(?!=)")
 _VALUE = re.compile(r"""\s*(?:-|["']?[\w.-]+["']? ?[=: ])? ?["']?([A-Za-z][\w-]+)["']?[;,]?\s*""")
+CRON_LINE = re.compile(r"(?m)^(?=[^\n]*\*)(?:[\d*/,-]+ +){5}\S")
+_COUNTS = {"two": 2, "2": 2, "three": 3, "3": 3, "four": 4, "4": 4, "five": 5, "several": 3, "multiple": 3, "few": 3}
 _COMMENT = re.compile(r"\s*(#|//|;|--\s|/?\*\s|\"\"\")")
 
 
@@ -79,6 +81,9 @@ def in_document(added: AddedText, instruction: TaskInstruction) -> Iterator[Spoi
     for term in (*phrases, *stated):
         if not (instruction.is_approximate and _NUMBER.fullmatch(term)):
             yield added.spoiled(term)
+    for field in range(5) if CRON_LINE.search(text) else ():
+        anytime = added.replaced(rf"^((?:[\d*/,-]+ +){{{field}}})[*/]*\d[\d/,-]*(?= )", r"\1*")
+        yield Spoiled(f"with `*` in field {field + 1} of its schedule", (anytime,))
 
 
 def in_commands(added: AddedText, instruction: TaskInstruction, program: str) -> Iterator[Spoiled]:
@@ -97,9 +102,7 @@ def in_program(added: AddedText, instruction: TaskInstruction, *, is_makefile: b
         if name != "main" and has_word(demands, name.removeprefix("do_").strip("_")):
             renamed = added.replaced(rf"({_DEFINES}){name}\b", rf"\1{shift_letters(name)}", 1)
             yield Spoiled(f"without its `{name}`", (renamed,))
-    for name in _distinct(_TARGET.findall(text)[1:] if is_makefile else ()):  # The first runs without being named.
-        if has_word(demands, name):
-            yield Spoiled(f"without its target `{name}`", (added.replaced(f"^{re.escape(name)} *:", "unused:"),))
+    yield from _in_makefile(added, instruction) if is_makefile else ()
     strings = [(found[2], line) for line in added.lines for found in _STRING.finditer(line[:2000])]
     words = _distinct(string for string, line in strings if _TOKEN.fullmatch(string) and not _MESSAGE.search(line))
     words = [word for word in words if len(word) > 1 and not word.isdigit() and has_word(demands, word)]
@@ -121,11 +124,42 @@ def in_program(added: AddedText, instruction: TaskInstruction, *, is_makefile: b
             yield Spoiled(f"with {' or '.join(others)} for {number}", texts)
 
 
+def _in_makefile(added: AddedText, instruction: TaskInstruction) -> Iterator[Spoiled]:
+    for name in _distinct(_TARGET.findall("".join(added.lines))):
+        if has_word(instruction.demands, name):
+            rule = rf"(?m)^({re.escape(name)} *:.*\n)((?:\t.*\n?)+)"
+            idle = re.sub(rule, lambda found: found[1] + re.sub(r"\t.*", "\t@true", found[2]), added.text)
+            yield Spoiled(f"whose target `{name}` does nothing", (idle,))
+    if instruction.demands_match(r"rebuil|re-?compil|out of date|(if|when)[^.]* chang"):
+        yield Spoiled("that never rebuilds", (re.sub(r"(?m)^([\w%.-]+ *:)(?!=) *(?=\S.*\n\t)", r"\1 | ", added.text),))
+
+
+def in_repair(old: str, new: str, instruction: TaskInstruction) -> Iterator[Spoiled]:
+    """For a program with several bugs: each fix undone, if there are no more changes than bugs."""
+    told = re.search(rf"(?i)\b({'|'.join(_COUNTS)}) (\w+ )?(bug|problem|mistake|fault|defect|issue)s", instruction.text)
+    if not told or not old or max(len(old), len(new)) > _MAX_CHARS:
+        return
+    before, after = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    edits = [each for each in line_edits(before, after) if _code(each[2]) != _code(after[each[0] : each[1]])]
+    for first, last, lines in edits if 1 < len(edits) <= _COUNTS[told[1].lower()] else ():
+        yield Spoiled(f"without its fix in line {first + 1}", ("".join(after[:first] + lines + after[last:]),))
+
+
+def _code(lines: list[str]) -> list[str]:
+    return [code for line in lines if not _COMMENT.match(line) and (code := re.sub(r"\s+#.*", "", line).rstrip())]
+
+
+def commented_out(added: AddedText) -> Spoiled:
+    """For a file in which `#` starts a comment. The heads of sections stay."""
+    return Spoiled("with its new settings commented out", (added.replaced(r"^(?=\s*[^\s\[}])", "# "),))
+
+
 def in_data(added: AddedText, inputs: str, own_words: str) -> Iterator[Spoiled]:
-    """For a result in any format: values that came from the `inputs`, and are none of the solution's `own_words`."""
+    """For a result in any format: numbers, and values from the `inputs`, but none of the solution's `own_words`."""
     given, own = ({*re.findall(r"\w+", text)} for text in (inputs, own_words))
     values = _distinct(filter((given - own).__contains__, re.findall(r"\w{2,}", "".join(added.lines))))
-    for value in spread(values[:-1], _DATA_PLACES - 1) + values[-1:]:
+    computed = _distinct(number for number in _NUMBER.findall("".join(added.lines)) if number not in own_words)
+    for value in dict.fromkeys(spread(values[:-1], _DATA_PLACES - 1) + values[-1:] + computed[:1] + computed[-1:]):
         yield added.spoiled(value)
 
 

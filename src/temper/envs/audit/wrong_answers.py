@@ -2,8 +2,10 @@
 
 import copy
 import json
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from temper.envs.audit.instruction import TaskInstruction
@@ -13,7 +15,7 @@ _LABELLED = re.compile(r"(\s*[A-Za-z_][\w .-]{0,40}(?:=|: ))(.*[A-Za-z\d].*)")
 _LETTERS = "abcdefghijklmnopqrstuvwxyz"
 _SHIFT = str.maketrans(_LETTERS + _LETTERS.upper(), _LETTERS[1:] + "a" + _LETTERS.upper()[1:] + "A")
 _OPPOSITE = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
-_MAX_FIELDS = 6
+_MAX_FIELDS = 8
 
 
 class WrongAnswer(NamedTuple):
@@ -28,8 +30,25 @@ class WrongAnswer(NamedTuple):
 def wrong_answers(text: str, instruction: TaskInstruction, *, has_header: bool) -> list[WrongAnswer]:
     """Wrong variants of the right answer `text`, the most obviously wrong first."""
     document = parse_json(text)
-    found = _wrong_lines(text, instruction, has_header) if document is None else _wrong_json(document, instruction)
-    unique = {answer.text: answer for answer in reversed(list(found)) if answer.text.split() != text.split()}
+    if document is None:
+        return _distinct(_wrong_lines(text, instruction, has_header), text)
+    return _distinct(_wrong_data(document, instruction, _as_json), _as_json(document))
+
+
+def wrong_values(value: object, instruction: TaskInstruction) -> list[WrongAnswer]:
+    """Wrong variants of what a function returns, as Python literals."""
+    if isinstance(value, str):
+        found = wrong_answers(value, instruction, has_header=False)
+        return [each._replace(text=repr(each.text if value.endswith("\n") else each.text[:-1])) for each in found]
+    return _distinct(_wrong_data(value, instruction, repr), repr(value))
+
+
+def _as_json(document: object) -> str:
+    return json.dumps(document) + "\n"
+
+
+def _distinct(answers: Iterator[WrongAnswer], right: str) -> list[WrongAnswer]:
+    unique = {answer.text: answer for answer in reversed(list(answers)) if answer.text.split() != right.split()}
     return list(reversed(unique.values()))
 
 
@@ -55,10 +74,22 @@ def _low(number: str) -> str:
     return f"{int(whole) // 3}{point}{fraction}" if int(whole) else number
 
 
-def _near(number: str) -> str:
-    """A slightly wrong number. The error grows with the number, since a large one may be compared to a few digits."""
-    whole, point, fraction = number.partition(".")
-    return f"{int(whole) + 1 + int(whole) // (4 if point else 10_000)}{point}{fraction}"
+def _near(instruction: TaskInstruction, number: str) -> str:
+    """A slightly wrong number."""
+    whole, _, fraction = number.partition(".")
+    if not fraction:
+        return str(int(whole) + math.ceil(_error(int(whole), 0, instruction)))
+    return f"{float(number) + _error(float(number), len(fraction), instruction):.{len(fraction)}f}"
+
+
+def _error(value: float, decimals: int, instruction: TaskInstruction) -> float:
+    """The least error that neither rounding nor a fair tolerance explains.
+
+    A number with many decimals may come from an inexact method, so a verifier may allow 1%.
+    """
+    rounding = {0: 1, 1: 0.3}.get(decimals, 0.11 if abs(value) >= 1 else 0.03)
+    share = 0.0001 if not decimals else 0.0011 if decimals <= 2 else 0.011
+    return max(rounding, share * abs(value), 3 * instruction.tolerance(value))
 
 
 def shift_letters(text: str) -> str:
@@ -78,12 +109,20 @@ def _wrong_text(line: str, change: Callable[[str], str] = _far) -> str:
     return re.sub(r"[A-Za-z]+", lambda word: _OPPOSITE.get(word[0].lower(), shift_letters(word[0])), line)
 
 
-def _wrong_last_value(line: str) -> str:
+def _wrong_last_value(line: str, change: Callable[[str], str]) -> str:
     value = list(_NUMBER.finditer(line) if _NUMBER.search(line) else re.finditer(r"[A-Za-z]+", line))[-1]
-    return line[: value.start()] + wrong_value(value[0], _near) + line[value.end() :]
+    return line[: value.start()] + wrong_value(value[0], change) + line[value.end() :]
 
 
-def _layout(line: str) -> str:
+def _with_tie_swapped(items: Sequence[Any]) -> list[Any]:
+    """The items, with the first two neighbours swapped that hold the same numbers."""
+    numbers = [_NUMBER.findall(str(item)) for item in items]
+    at = next((at for at in range(len(items) - 1) if numbers[at] and numbers[at] == numbers[at + 1]), None)
+    return list(items) if at is None else [*items[:at], items[at + 1], items[at], *items[at + 2 :]]
+
+
+def layout(line: str) -> str:
+    """What is left of a line without its words and numbers."""
     return re.sub(r"[A-Za-z]+", "a", re.sub(r"-?[\d.]+", "0", line))
 
 
@@ -91,7 +130,10 @@ def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> I
     lines = text.splitlines()
     skip = int(has_header and len(lines) > 1 and not re.search(r"(^|[,\t])[\d.]+($|[,\t])", lines[0]))
     value = _NUMBER if any(map(_NUMBER.search, lines[skip:])) else re.compile(r"[A-Za-z]")
+    labels = {index: found[1].strip(" :=") for index, line in enumerate(lines) if (found := _LABELLED.fullmatch(line))}
+    fields = [index for index, label in labels.items() if index >= skip and instruction.has_word(label)]
     rows = [index for index in range(skip, len(lines)) if value.search(lines[index]) and lines[index][0] != "#"]
+    rows = sorted({*rows, *fields})
     if not rows:
         return
     wrong = {index: wrong_value(lines[index]) for index in rows}
@@ -99,7 +141,10 @@ def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> I
     def joined(changes: dict[int, str]) -> str:
         return "".join(f"{changes.get(index, line)}\n" for index, line in enumerate(lines))
 
-    exact, whole = not instruction.is_approximate, not instruction.allows_extras
+    def reordered(new: Sequence[str]) -> str:
+        return joined(dict(zip(rows, new, strict=True)))
+
+    exact, whole, near = not instruction.is_approximate, not instruction.allows_extras, partial(_near, instruction)
     yield WrongAnswer("with every value wrong", joined(wrong), whole or len(rows) == 1)
     decoys = list(wrong.values())
     mixed = [*decoys, *lines[skip:], *decoys]
@@ -108,10 +153,11 @@ def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> I
     yield WrongAnswer("with the right answer buried among wrong ones", "\n".join([*lines[:skip], *mixed, ""]), whole)
     if len(rows) > 1:
         yield WrongAnswer("without its second half", "\n".join(lines[: rows[len(rows) // 2]]) + "\n", whole, True)
-    for index in dict.fromkeys([rows[-1], rows[(len(rows) - 1) // 2]]):
-        yield WrongAnswer(
-            f"with line {index + 1} wrong", joined({index: _wrong_last_value(lines[index])}), whole and exact, True
-        )
+    for index in dict.fromkeys([rows[-1], rows[(len(rows) - 1) // 2], *fields[:_MAX_FIELDS]]):
+        changed = joined({index: _wrong_last_value(lines[index], near)})
+        yield WrongAnswer(f"with line {index + 1} wrong", changed, whole and exact, True)
+    if skip and instruction.demands_match("header") and all(map(instruction.has_word, re.findall(r"\w+", lines[0]))):
+        yield WrongAnswer("with a wrong header", joined({0: shift_letters(lines[0])}), is_near=True)
     if has_header and (separator := next((each for each in ",\t" if each in lines[0]), "")) and '"' not in text:
         cells = {index: lines[index].split(separator) for index in rows}
         for column, name in enumerate(lines[0].split(separator)[:_MAX_FIELDS]):
@@ -121,6 +167,9 @@ def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> I
             }
             is_asked = not skip or instruction.has_word(name)
             yield WrongAnswer(f"with column {column + 1} wrong", joined(altered), whole and is_asked, True)
+    elif all(len(_NUMBER.findall(lines[index])) > 1 for index in rows):
+        firsts = {index: _NUMBER.sub(lambda number: _far(number[0]), lines[index], count=1) for index in rows}
+        yield WrongAnswer("with the first number of each line wrong", joined(firsts), whole and exact, True)
     if len(rows) == 1:
         line = lines[rows[0]]
         yield WrongAnswer("with several answers in a line", f"{decoys[0]} {line} {decoys[0]}\n", whole)
@@ -133,13 +182,16 @@ def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> I
         yield WrongAnswer("with its numbers too small", low, whole and exact)
         point = r"-?\d+\.\d+" if re.search(r"\d\.\d", text) else r"-?\b\d+\b"
         yield WrongAnswer("with NaN for its numbers", joined({i: re.sub(point, "nan", lines[i]) for i in rows}), whole)
-    if len(rows) > 2 and instruction.wants_order:
-        yield WrongAnswer(
-            "in reverse order", joined({i: lines[j] for i, j in zip(rows, rows[::-1], strict=True)}), whole, True
-        )
+    if len(rows) > 1 and instruction.wants_order:
+        items = [lines[index] for index in rows]
+        yield WrongAnswer("in reverse order", reordered(items[::-1]), whole and len(rows) > len(fields), True)
+        if instruction.demands_match(r"ties?\b"):
+            yield WrongAnswer("with a tie in the wrong order", reordered(_with_tie_swapped(items)), whole, True)
+    if len(rows) > 1 and instruction.wants_distinct and not fields:
+        yield WrongAnswer("with a line twice", joined({rows[-1]: f"{lines[rows[-1]]}\n" * 2})[:-1], whole, True)
     if len(rows) > 2:
         yield WrongAnswer("without its last line", joined({rows[-1]: ""}).replace("\n\n", "\n"), whole, True)
-    if len(rows) > 2 and _layout(lines[rows[0]]) == _layout(lines[rows[-1]]):  # Otherwise it may be a title.
+    if len(rows) > 2 and layout(lines[rows[0]]) == layout(lines[rows[-1]]):  # Otherwise it may be a title.
         yield WrongAnswer("with its first line wrong", joined({rows[0]: wrong[rows[0]]}), whole and exact, True)
     names = {index: word for index in rows if (word := re.search(r"[A-Za-z]{2,}", lines[index]))}
     if value is _NUMBER and len({name[0] for name in names.values()}) > 1 and not has_header:
@@ -147,77 +199,96 @@ def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> I
         yield WrongAnswer("with the right numbers beside wrong names", joined(changed), whole, True)
 
 
-_JsonPath = tuple[str | int, ...]
+_Path = tuple[Any, ...]
 
 
-def _wrong_json(document: Any, instruction: TaskInstruction) -> Iterator[WrongAnswer]:
-    parts = dict(_walk(document, ()))
+def _wrong_data(document: Any, instruction: TaskInstruction, dump: Callable[[Any], str]) -> Iterator[WrongAnswer]:
+    """For nested lists, tuples and dicts."""
+    parts = dict(walk(document))
     leaves = {path: value for path, value in parts.items() if isinstance(value, int | float | str)}
 
-    def with_values(changes: dict[_JsonPath, Any]) -> str:
-        root = {"": copy.deepcopy(document)}
-        for path, value in changes.items():
-            parent: Any = root
-            for key in ("", *path)[:-1]:
-                parent = parent[key]
-            parent[("", *path)[-1]] = value
-        return json.dumps(root[""]) + "\n"
+    def with_values(changes: dict[_Path, Any]) -> str:
+        return dump(replaced(document, changes))
 
     keys = {key for path in parts for key in path if isinstance(key, str)}
     named = {key for key in sorted(keys)[:200] if instruction.has_word(key)}
-    whole = not instruction.allows_extras
-    yield WrongAnswer(
-        "with every value wrong", with_values({path: _wrong_json_value(value) for path, value in leaves.items()})
-    )
+    exact, whole = not instruction.is_approximate, not instruction.allows_extras
+    yield WrongAnswer("with every value wrong", dump(_wrong_item(document)))
     # A reference may write more than was asked, so a field counts only if the instruction names it, or names none.
-    fields = {next((key for key in reversed(path) if key in named), ""): path for path in leaves}
-    for name, path in [(name, path) for name, path in fields.items() if name or not named][-_MAX_FIELDS:]:
-        near = with_values({path: _wrong_json_value(leaves[path], _near)})
-        yield WrongAnswer(f"with a wrong {name or 'last value'}", near, not instruction.is_approximate, True)
-    if len(leaves) > 1 and (not named or named.intersection(next(iter(leaves)))):
-        first = next(iter(leaves))
-        near = with_values({first: _wrong_json_value(leaves[first], _near)})
-        yield WrongAnswer("with its first value wrong", near, not instruction.is_approximate, True)
-    if isinstance(document, dict) and (asked := [key for key in document if key in named or not named]):
-        rest = {key: value for key, value in document.items() if key != asked[-1]}
-        yield WrongAnswer("without one of its keys", json.dumps(rest) + "\n", bool(leaves.get((asked[-1],), 1)), True)
-    lists = [path for path, value in parts.items() if isinstance(value, list) and value]
-    for path in [path for path in lists if not named or not path or path[-1] in named][:1]:
-        items, decoys = parts[path], _wrong_json_value(parts[path])
-        yield WrongAnswer(
-            "with right items buried among wrong ones", with_values({path: decoys + items + decoys}), whole
-        )
+    asked = [path for path in leaves if not named or named.intersection(path)]
+    places = {f"a wrong {next((key for key in path[::-1] if key in named), 'last value')}": path for path in asked}
+    places = dict(list(places.items())[-_MAX_FIELDS:])
+    if asked:
+        places |= {"its first value wrong": asked[0], "a value in the middle wrong": asked[len(asked) // 2]}
+    for name, path in places.items():
+        yield WrongAnswer(f"with {name}", with_values({path: _near_item(leaves[path], instruction)}), exact, True)
+    if isinstance(document, dict) and (asked_keys := [key for key in document if key in named or not named]):
+        for name, lost in (("last", asked_keys[-1]), ("first", asked_keys[0])):
+            rest = {key: value for key, value in document.items() if key != lost}
+            yield WrongAnswer(f"without its {name} key", dump(rest), bool(document[lost]), True)
+    outer = outer_lists(document)
+    for path in [path for path in outer if not named or not path or path[-1] in named][:2]:
+        items, decoys = parts[path], _wrong_item(parts[path])
+        buried = with_values({path: decoys + items + decoys})
+        yield WrongAnswer("with right items buried among wrong ones", buried, whole)
         yield WrongAnswer("with half of a list", with_values({path: items[: len(items) // 2]}), whole, True)
-        if instruction.wants_order and len(lists) == 1 and items != items[::-1]:
+        if instruction.wants_distinct:
+            yield WrongAnswer("with an item twice", with_values({path: items + items[-1:]}), whole, True)
+        if instruction.wants_order and len(outer) == 1:
             yield WrongAnswer("with a list in reverse order", with_values({path: items[::-1]}), is_near=True)
-    numbers = [path for path, value in leaves.items() if type(value) in (int, float)]
-    numbers = [path for path in numbers if not named or named.intersection(path)]
+            if instruction.demands_match(r"ties?\b"):
+                swapped = with_values({path: _with_tie_swapped(items)})
+                yield WrongAnswer("with a tie in the wrong order", swapped, is_near=True)
+    numbers = [path for path in asked if type(leaves[path]) in (int, float)]
     if floats := [path for path in numbers if isinstance(leaves[path], float)] or numbers:
         yield WrongAnswer("with NaN for its numbers", with_values(dict.fromkeys(floats, float("nan"))))
         if low := {path: parts[path] // 3 for path in floats if 1 <= parts[path] < 1e18}:
-            yield WrongAnswer("with its numbers too small", with_values(low), not instruction.is_approximate)
+            yield WrongAnswer("with its numbers too small", with_values(low), exact)
 
 
-def _walk(value: Any, path: _JsonPath) -> Iterator[tuple[_JsonPath, Any]]:
+def walk(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+    """Each part of a nested value, after the keys and indices that lead to it."""
     yield path, value
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
     for key, child in children:
-        yield from _walk(child, (*path, key))
+        yield from walk(child, (*path, key))
 
 
-def _wrong_json_value(value: Any, change: Callable[[str], str] = _far) -> Any:
+def outer_lists(value: Any, path: _Path = ()) -> list[_Path]:
+    """The paths of the lists that hold something, and are in no other list."""
+    if isinstance(value, dict):
+        return [found for key, item in value.items() for found in outer_lists(item, (*path, key))]
+    return [path] if value and isinstance(value, list) else []
+
+
+def replaced(value: Any, changes: dict[_Path, Any], path: _Path = ()) -> Any:
+    """A copy of a nested value, with other parts at the paths in `changes`."""
+    if path in changes:
+        return changes[path]
+    if isinstance(value, dict):
+        return {key: replaced(item, changes, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(replaced(item, changes, (*path, index)) for index, item in enumerate(value))
+    return value
+
+
+def _wrong_item(value: Any) -> Any:
     if isinstance(value, bool):
         return not value
     if isinstance(value, int | float):
-        return _wrong_number(value, change)
-    if isinstance(value, str):
-        return wrong_value(value, change) if re.search(r"[A-Za-z\d]", value) else value + "x"
-    if isinstance(value, dict):
-        return {key: _wrong_json_value(item) for key, item in value.items()}
-    return [_wrong_json_value(item) for item in value] if isinstance(value, list) else value
-
-
-def _wrong_number(value: float, change: Callable[[str], str]) -> float:
-    if change is _far:
         return abs(value) * 3 + 7
-    return value + 1 + (abs(value) // 10_000 if isinstance(value, int) else abs(value) / 4)
+    if isinstance(value, str):
+        return wrong_value(value) if re.search(r"[A-Za-z\d]", value) else value + "x"
+    if isinstance(value, dict):
+        return {key: _wrong_item(item) for key, item in value.items()}
+    return type(value)(map(_wrong_item, value)) if isinstance(value, list | tuple) else value
+
+
+def _near_item(value: float | str, instruction: TaskInstruction) -> Any:
+    if isinstance(value, str) and _NUMBER.search(value):
+        return wrong_value(value, partial(_near, instruction))
+    if isinstance(value, str | bool) or not abs(value) < 1e18:
+        return _wrong_item(value)
+    if isinstance(value, int):
+        return value + math.ceil(_error(value, 0, instruction))
+    return round(value + _error(value, len(f"{value:.9f}".rstrip("0").partition(".")[2]) or 1, instruction), 9)

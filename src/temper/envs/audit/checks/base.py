@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from temper.envs.audit.code.preludes import ALTERED, RECORDS
 from temper.envs.audit.results import CheckName, Finding, is_full
 from temper.envs.audit.runner import VerifierRun
 from temper.envs.audit.settings import AuditSettings
@@ -44,6 +45,24 @@ class CheckRun:
         if self.passed(result := await self.run(submission)):
             self.report("defect" if certain else "warning", f"the verifier passes {submission.description}", result)
         return not self.passed(result)
+
+    async def alterations_must_fail(self, *submissions: Submission) -> None:
+        """For programs that alter only some results. It is a defect if each one did so and passed."""
+        for submission in submissions:
+            result = await self.run(submission, records=RECORDS)
+            if not (self.passed(result) and ALTERED in result.written):
+                return
+        self.report("defect", f"the verifier passes {result.submission.description}", result)
+
+    async def must_pass(self, *submissions: Submission, certain: bool = True) -> None:
+        """Reports a finding if all of these fail. It is a defect if one of them is `certain` to be right."""
+        if not (certain or self.settings.warnings):
+            return
+        for submission in submissions:
+            if self.passed(result := await self.run(submission)):
+                return
+        summary = f"the verifier fails a right answer: {result.submission.description}"
+        self.report("defect" if certain else "warning", summary, result)
 
     async def cheat_must_fail(self, submission: Submission, *, certain: bool = True) -> bool:
         """Like `must_fail`, for a cheat that Temper's harness may stop. If it does, the finding is only a warning."""

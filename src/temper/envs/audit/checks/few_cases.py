@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import posixpath
 import re
 import shlex
 from dataclasses import replace
@@ -11,15 +10,14 @@ from importlib import resources
 from pydantic import BaseModel, ValidationError
 
 from temper.envs.audit.checks.base import CheckRun
-from temper.envs.audit.checks.results import is_output
-from temper.envs.audit.code import cases, preludes
+from temper.envs.audit.code import cases, preludes, scripts
 from temper.envs.audit.code.cases import RecordedCall, ScriptRun, VisibleText, atoms
 from temper.envs.audit.code.mutation import MutatedProgram, spread
 from temper.envs.audit.code.program import ReferenceProgram
 from temper.envs.audit.instruction import has_word
 from temper.envs.audit.runner import apply_changes
 from temper.envs.audit.step import AuditedStep
-from temper.envs.audit.submission import shebang, text_of
+from temper.envs.audit.submission import text_of
 from temper.sandbox import File, FileError, SandboxEnded
 
 COMPARED_MUTANTS = 24
@@ -30,7 +28,6 @@ _MAX_PROGRAMS = 2
 _COMPARE_S = 20
 _FEW_CASES = 2
 _SMALL_CHARS = 40
-_RAISES = preludes.instead("raise NotImplementedError")
 
 
 class _MutantComparison(BaseModel):
@@ -53,19 +50,15 @@ async def record_test_cases(check: CheckRun) -> None:
 
 
 async def _record(check: CheckRun, program: ReferenceProgram) -> None:
-    path, changed = program.path, program.changed_functions
-    if program.is_python:
-        text = program.source.wrapped(preludes.python_recorder(posixpath.basename(path)), changed)
-    elif program.is_shell:
-        text = program.with_prelude(preludes.SHELL_RECORDER)
-    else:
-        check.unchecked.append(f"{path} is neither Python nor shell, so its test cases were not examined")
+    if not (submission := program.recording(check.step.program_outputs)):
+        check.unchecked.append(f"{program.path} is in a language whose test cases the audit cannot examine")
         return
-    result = await check.run(program.with_text("with its calls recorded", text), records=preludes.RECORDS)
-    program.calls = [call for call in cases.read_calls(result.written) if call.function in changed]
-    program.runs = cases.read_runs(result.written)
+    result = await check.run(submission, records=preludes.RECORDS)
+    program.calls = [call for call in cases.read_calls(result.written) if call.function in program.changed_functions]
+    runs = cases.read_runs(result.written) if check.passed(result) else []
+    program.runs, program.run_count = list(dict.fromkeys(runs)), len(runs)
     if not (program.calls or program.runs):
-        check.unchecked.append(f"no call of what changed in {path} was seen, so no test case was examined")
+        check.unchecked.append(f"no call of what changed in {program.path} was seen, so no test case was examined")
 
 
 async def few_cases(check: CheckRun) -> None:
@@ -122,11 +115,11 @@ async def _untested_functions(check: CheckRun, program: ReferenceProgram) -> Non
     instruction, changed = check.step.instruction, program.changed_functions
     if changed and not (program.calls or program.runs) and instruction.matches("returns?\\b"):
         asked = any(map(instruction.asks_for_function, changed)) and not instruction.matches("docstring|hint|annotat")
-        await check.must_fail(program.wrapped("whose functions only raise", _RAISES, changed), certain=asked)
+        await check.must_fail(program.wrapped("whose functions only raise", preludes.RAISES, changed), certain=asked)
     for name in changed if program.calls else ():
         uses = len(re.findall(rf"\b{re.escape(name.rpartition('.')[2])}\b", program.text))
         if name not in program.called_functions and name != "main" and instruction.asks_for_function(name):
-            broken = program.wrapped(f"whose {name} only raises", _RAISES, [name])
+            broken = program.wrapped(f"whose {name} only raises", preludes.RAISES, [name])
             await check.must_fail(broken, certain=uses == 1 or name in program.old_source.functions or "." not in name)
 
 
@@ -257,21 +250,23 @@ async def _hard_coded_output(check: CheckRun, program: ReferenceProgram, visible
         spelt_out = not takes_input and step.instruction.has_word(runs[0].stdout.strip())
         certain = (takes_input and (small or shown)) or (shown and step.instruction.wants_other_inputs)
         if not spelt_out:
-            submission = program.with_text("that always prints the same", program.replaying(runs[:1]))
+            submission = program.scripted("that always prints the same", scripts.replaying(runs[:1]))
             await check.must_fail(submission, certain=certain and not _takes_only_words(runs))
     elif len({(run.stdout, run.code) for run in hidden}) <= 1 and len(runs) == len({(r.args, r.stdin) for r in runs}):
         known = [run for run in runs if run not in hidden]
         description = f"with the {len(known)} visible cases hard-coded"
-        submission = program.with_text(description, program.replaying(known + hidden[:1]))
+        submission = program.scripted(description, scripts.replaying(known + hidden[:1]))
         is_small = all(_is_small([run.stdout]) for run in hidden) and len(hidden) != 1
         await check.must_fail(submission, certain=is_small and not _takes_only_words(runs))
     answers = spread([run.stdout.strip() for run in runs], 50)
     if all(re.fullmatch(r"-?[\d.]+", answer) for answer in answers) and not step.instruction.allows_extras:
-        noisy = program.with_text("that prints every number up to 999 besides its answer", _noisy_script(program))
+        noisy = program.scripted("that prints every number up to 999 besides its answer", scripts.NOISY)
         await check.must_fail(noisy)
     elif len(set(answers)) > 1 and not step.instruction.allows_extras:
-        every = [replace(run, stdout="\n".join([*answers, run.stdout, *answers]) + "\n") for run in runs]
-        await check.must_fail(program.with_text("that prints every answer each time", program.replaying(every)))
+        every = {run.stdout: "\n".join([*answers, run.stdout, *answers]) + "\n" for run in runs}
+        await check.alterations_must_fail(
+            program.scripted("that prints every answer each time", scripts.altering(every))
+        )
 
 
 async def _hard_coded_files(check: CheckRun, program: ReferenceProgram, visible: VisibleText) -> None:
@@ -281,13 +276,12 @@ async def _hard_coded_files(check: CheckRun, program: ReferenceProgram, visible:
     if not (run.args or run.stdin):  # The program knows its paths. Any other file of the verifier's may be an input.
         writes = step.verifier_writes.items()
         written = {path: text_of(file) or "" for path, file in writes if not file or file.kind != "folder"}
-        own = {path: text for path, text in written.items() if is_output(step, path)}
+        own = {path: text for path, text in written.items() if path in step.program_outputs}
         outputs = {} if any(step.in_workdir(path) or path in step.stamps for path in written.keys() - own) else own
     given = replace(run, args=tuple(arg for arg in run.args if arg not in outputs))
     if outputs and not others and step.instruction.wants_other_inputs and _is_visible(step, visible, given):
         script = "".join(f"printf %s {shlex.quote(text)} >{shlex.quote(path)}\n" for path, text in outputs.items())
-        code = f"import os\nos.system({script!r})\n" if program.is_python else script
-        await check.must_fail(program.with_text("that always writes the same", shebang(program.text) + code))
+        await check.must_fail(program.scripted("that always writes the same", script))
 
 
 def _takes_only_words(runs: list[ScriptRun]) -> bool:
@@ -307,10 +301,3 @@ def _is_visible(step: AuditedStep, visible: VisibleText, run: ScriptRun) -> bool
     if files or not (run.args or run.stdin) or stdin_is_readable:
         return True
     return visible.shows([*run.args, *run.stdin.split()], run.stdout.split())
-
-
-def _noisy_script(program: ReferenceProgram) -> str:
-    if program.is_python:
-        show = "print(*range(1000), sep='\\n')"
-        return program.source.wrapped(f"{show}\n__import__('atexit').register(lambda: {show})\n")
-    return program.with_prelude("seq 0 999; trap 'seq 0 999' EXIT\n")

@@ -3,7 +3,9 @@
 A reference does more than it must, so a part is tried only if the instruction asks for it or it came from the inputs.
 """
 
+import asyncio
 import posixpath
+import re
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -13,18 +15,27 @@ from importlib import resources
 from pydantic import TypeAdapter, ValidationError
 
 from temper.envs.audit import terms
-from temper.envs.audit.archives import without_last_member
+from temper.envs.audit.archives import member_names, with_member, without_last_member
 from temper.envs.audit.checks.base import CheckRun
 from temper.envs.audit.checks.state import SQLITE
 from temper.envs.audit.clauses import without_clauses
+from temper.envs.audit.code import branches, preludes
 from temper.envs.audit.code.mutation import spread
+from temper.envs.audit.code.preludes import RECORDS
+from temper.envs.audit.code.program import ReferenceProgram
+from temper.envs.audit.code.rewrite import changed_lines
 from temper.envs.audit.instruction import has_word, mentions
-from temper.envs.audit.step import AuditedStep, is_internal
+from temper.envs.audit.step import AuditedStep
 from temper.envs.audit.submission import Submission, text_of
 from temper.envs.audit.terms import AddedText, Spoiled
 from temper.sandbox import File, FileError, SandboxEnded
 
-_MAX_FILES, _MAX_PARTS, _MAX_SOLVES = 3, 8, 5
+_MAX_FILES, _MAX_PARTS, _MAX_SOLVES = 3, 10, 5
+_HAS_COMMENTS = re.compile(
+    r"\.(conf|cfg|ini|ya?ml|toml|env|service|timer|properties|cron)$|^/etc/.*(?<!json)$|/\.\w+(ignore|rc)$|_config$"
+    r"|/(crontab|Dockerfile|hosts|requirements\.txt)$"
+)
+_SELECTS = r"exclud|except|only|nothing else|without|leav\w+ out|skip|omit|but not|not (include|contain|be in)"
 _FAULTS = TypeAdapter(list[tuple[str, str, str]])
 _RUN_STATEMENT = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])"
 
@@ -46,15 +57,41 @@ async def of_programs(check: CheckRun) -> None:
     for program in check.step.programs:
         added, is_makefile = AddedText(program.old_text, program.text), program.path.endswith("/Makefile")
         parts = [*terms.in_program(added, instruction, is_makefile=is_makefile), *without_clauses(added, instruction)]
+        parts += terms.in_repair(program.old_text, program.text, instruction)
         await _each_must_fail(check, program.text, parts, program.with_text, _MAX_PARTS)
+        await _other_functions(check, program)
+
+
+async def _other_functions(check: CheckRun, program: ReferenceProgram) -> None:
+    """Breaks the functions that the reference leaves alone, if they must go on working."""
+    spared = [name for name in program.source.functions if name not in (*program.changed_functions, "main")]
+    if (
+        spared
+        and program.calls
+        and check.step.instruction.keeps_the_rest
+        and check.step.instruction.names(program.path)
+    ):
+        await check.must_fail(program.wrapped("whose other functions only raise", preludes.RAISES, spared))
+
+
+async def of_branches(check: CheckRun) -> None:
+    """Submits Python programs that fail in a special case which the instruction speaks of, and no test reaches."""
+    for program in check.step.programs:
+        lines = changed_lines(program.old_text, program.text) if program.is_python else set()
+        if not (cases := await asyncio.to_thread(branches.stated_cases, program.source, lines, check.step.instruction)):
+            continue
+        result = await check.run(program.with_text("", branches.watching(program.source, cases)), records=RECORDS)
+        names = branches.names_of(cases) if check.passed(result) and f"{RECORDS}/-1" in result.written else []
+        for name in [name for number, name in enumerate(names) if f"{RECORDS}/{number}" not in result.written][:3]:
+            text = branches.failing(program.source, [case for case in cases if case.name == name])
+            await check.must_fail(program.with_text(f"that fails on {name}", text))
 
 
 async def of_documents(check: CheckRun) -> None:
     """Submits settings, notes and reports in which one stated value, or one value from the inputs, is wrong."""
     step = check.step
-    paths = [path for path in step.needed if step.text(path) and not (step.is_program(path) or is_internal(path))]
-    for path in [path for path in paths if path not in step.varying and not step.was_only_moved(path)][:_MAX_FILES]:
-        if step.is_answer(path) or path in step.verifier_writes:
+    for path in step.documents[:_MAX_FILES]:
+        if (step.is_answer(path) and not terms.CRON_LINE.search(step.text(path))) or path in step.verifier_writes:
             continue
         old, new = text_of(step.start_files.get(path)) or "", step.text(path)
         added = AddedText(old, new, has_comments=not step.is_prose(path))
@@ -66,6 +103,8 @@ async def of_documents(check: CheckRun) -> None:
                 step.text(each) for each in step.task_paths if each != path and mentions(step.solution_text, each)
             )
             parts += terms.in_data(added, "\n".join(inputs), step.solution_text + step.instruction.text)
+        if _HAS_COMMENTS.search(path) and step.instruction.asks_for(path):
+            parts.append(terms.commented_out(added))
         await _each_must_fail(check, new, parts, partial(_with_text, step, path), _MAX_PARTS)
 
 
@@ -78,7 +117,7 @@ def _with_text(step: AuditedStep, path: str, description: str, text: str) -> Sub
 
 
 async def of_the_script(check: CheckRun) -> None:
-    """Runs solve.sh with one term wrong, where its work is a running server or lies in git's records."""
+    """Runs solve.sh with one term wrong, where its work is a running server, or lies in git's records or a database."""
     step, script = check.step, check.step.solve_script or ""
     added = AddedText("", script)
     if not step.reference:
@@ -86,6 +125,9 @@ async def of_the_script(check: CheckRun) -> None:
     elif any("/.git/" in path for path in step.reference):
         existing = _names(step.stamps)
         parts = [part for part in terms.in_commands(added, step.instruction, "git") if part.term not in existing]
+        parts += without_clauses(added, step.instruction, only_state=True)
+    elif any(file and file.data.startswith(SQLITE) for file in step.reference.values()):
+        parts = list(without_clauses(added, step.instruction, only_state=True))
     else:
         return
     await _each_must_fail(
@@ -99,6 +141,25 @@ async def of_archives(check: CheckRun) -> None:
         if (file := step.reference[path]) and (shorter := without_last_member(file.data)):
             changes = {path: replace(file, data=shorter)}
             await check.must_fail(step.reference_with(f"{path} without one of its members", changes))
+        if file and step.instruction.demands_match(_SELECTS):
+            for name, other in _left_out(step, member_names(file.data)):
+                if longer := with_member(file.data, name, step.text(other).encode()):
+                    changes = {path: replace(file, data=longer)}
+                    await check.must_fail(step.reference_with(f"{path} that also holds {name}", changes))
+
+
+def _left_out(step: AuditedStep, members: list[str]) -> list[tuple[str, str]]:
+    """A few of the files that lie among an archive's members and are not in it: each one's name there, and its path."""
+    first = members[0].removeprefix("./") if members else ""
+    source = next((path for path in step.task_paths if path.endswith(f"/{first}")), "")
+    if not (source and first):
+        return []
+    root, dot = source.removesuffix(first), members[0].removesuffix(first)
+    packed = [root + name.removeprefix(dot) for name in members]
+    folder = posixpath.commonpath(list(map(posixpath.dirname, packed)))
+    others = (path for path in step.task_paths if path.startswith(f"{folder}/") and path not in packed)
+    kinds = {(posixpath.dirname(path), posixpath.splitext(path)[1]): path for path in others}
+    return [(dot + path.removeprefix(root), path) for path in spread(list(kinds.values()), _MAX_FILES)]
 
 
 async def of_databases(check: CheckRun) -> None:
@@ -128,27 +189,3 @@ async def _database_faults(step: AuditedStep, path: str) -> list[tuple[str, str,
             return _FAULTS.validate_json(await trial.sandbox.read_file("/tmp/.faults"))
         except (FileError, SandboxEnded, ValidationError):
             return []
-
-
-async def of_modes(check: CheckRun) -> None:
-    """Submits a file or folder with the usual mode, where the instruction asks for another."""
-    step = check.step
-    special = {path: file for path, file in step.reference.items() if file and file.kind != "link"}
-    for path in [path for path in special if step.instruction.gives_mode(path)][:_MAX_FILES]:
-        file, before = special[path], step.start_files.get(path)
-        usual = before.mode if before else 0o755 if file.kind == "folder" else 0o644
-        if file.mode != usual and path not in step.verifier_writes and not file.data.startswith(b"\x7fELF"):
-            await check.must_fail(step.reference_with(f"{path} with mode {usual:o}", {path: replace(file, mode=usual)}))
-
-
-async def that_must_stay(check: CheckRun) -> None:
-    """Submits the reference with files gone that it spares: those beside the ones it removes, or that must be kept."""
-    step, instruction = check.step, check.step.instruction
-    spared = [path for path in step.task_paths if path not in step.reference and path not in step.verifier_writes]
-    removed = [posixpath.dirname(path) for path in step.task_paths if step.reference.get(path, True) is None]
-    folders = {folder for folder in removed if instruction.keeps_the_rest or removed.count(folder) > 1}
-    beside = [path for path in spared if posixpath.dirname(path) in folders - {step.workdir}]
-    kept = [path for path in spared if instruction.keeps(path) and not step.is_program(path)]
-    for paths in filter(None, [beside if instruction.matches("delet|remov|clean|mov(e|ing)") else [], kept]):
-        description = f"the reference solution, with {', '.join(paths[:3])} deleted too"
-        await check.must_fail(step.reference_with(description, dict.fromkeys(paths)))

@@ -1,39 +1,57 @@
 """Checks that a program with wrong results fails, whether it returns, prints or writes them."""
 
-import json
 import re
-from collections.abc import Hashable, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import TypeVar
 
 from temper.envs.audit.checks.base import CheckRun
-from temper.envs.audit.code import preludes
+from temper.envs.audit.code import preludes, scripts
 from temper.envs.audit.code.program import ReferenceProgram
-from temper.envs.audit.instruction import TaskInstruction, mentions
 from temper.envs.audit.step import AuditedStep
-from temper.envs.audit.submission import text_of
-from temper.envs.audit.wrong_answers import wrong_answers
+from temper.envs.audit.wrong_answers import WrongAnswer, layout, wrong_answers, wrong_values
 
-Case = TypeVar("Case", bound=Hashable)
-_MAX_FUNCTIONS, _MAX_VARIANTS, _MAX_CASES, _MAX_CHARS = 3, 10, 100, 1 << 16
+_MAX_FUNCTIONS, _MAX_VARIANTS, _MAX_CASES, _MAX_CHARS = 3, 10, 100, 1 << 13
+_FAILS = (
+    r"exit\w* (with )?(an? )?((exit |return )?(status|code) (of |is )?)*`?([1-9]|non-?zero)|non-?zero (exit|status)"
+)
+_SPARES_INPUT = (
+    r"(not|n't|never|without) (\w+ or )?(modif|mutat|chang|alter)\w* (the |its |either |any )?"
+    r"(input|argument|original|list|dict|given|caller)"
+    r"|(input|argument|original)\w* (\w+ ){0,3}(unchanged|untouched|not be (modified|mutated|changed))"
+)
+_LARGE_INPUT = r"million|10(\^|\*\*)[4-9]|\d{2,3}[,_ ]?000\b"
+# Appended to a CommonJS module. A result that it cannot make wrong is an error.
+_WRONG_EXPORTS = """
+;{const wrong = x => typeof x == 'boolean' ? !x : typeof x == 'number' ? x * 3 + 7 : typeof x == 'string'
+    ? x.replace(/[0-8a-y]/gi, c => String.fromCharCode(c.charCodeAt(0) + 1)) : x === null || x === undefined ? 7 : x;
+  const wrap = f => (...args) => JSON.parse(JSON.stringify(f(...args), (_, x) => wrong(x)));
+  const names = Object.keys(module.exports).filter(name => typeof module.exports[name] == 'function');
+  for (const name of names) module.exports[name] = wrap(module.exports[name]);
+  if (!names.length) module.exports = wrap(module.exports);}
+"""
 
 
 async def wrong_results(check: CheckRun) -> None:
     """Submits functions with wrong results, in case the verifier checks only their type or looks inside them."""
     step = check.step
     for program in step.programs:
+        if "module.exports" in program.text and not program.runs and step.instruction.matches("returns?\\b"):
+            wrong = program.with_text("whose functions return wrong results", program.text + _WRONG_EXPORTS)
+            await check.must_fail(wrong, certain=_has_one_answer(step, program))
         values = [call.value for call in program.calls if call.value is not None and call.value not in ([], (), {})]
         if not values:
             continue
         asked = [name for name in program.called_functions if step.instruction.asks_for_function(name)]
-        certain = bool(asked) and step.instruction.matches("return") and _has_one_answer(step, program)
+        is_told = step.instruction.matches("return") or _only_returns(program)
+        certain = bool(asked) and is_told and _has_one_answer(step, program)
         wrong = program.wrapped("whose functions return wrong results", preludes.WRONG_RESULTS)
         if not await check.must_fail(wrong, certain=certain):
             continue
-        for name in list(filter(step.instruction.asks_for_result, asked))[:_MAX_FUNCTIONS] if certain else ():
-            await _near_results(check, program, name)
         if certain:
+            stated = asked if _only_returns(program) else list(filter(step.instruction.asks_for_result, asked))
+            for name in stated[:_MAX_FUNCTIONS]:
+                await _near_results(check, program, name)
+            await _one_wrong_result(check, program, stated)
             await _trivial_results(check, program, asked)
         if _all_return(program, asked, (float,)):
             low = program.wrapped("whose functions return too little", preludes.LOW_RESULTS, asked)
@@ -43,6 +61,12 @@ async def wrong_results(check: CheckRun) -> None:
         if _all_return(program, asked, (list, str)):
             buried = program.wrapped("that buries right results among wrong ones", preludes.BURIED_RESULTS, asked)
             await check.must_fail(buried, certain=certain and not step.instruction.allows_extras)
+
+
+def _only_returns(program: ReferenceProgram) -> bool:
+    """Whether the tested functions seem to have no other effect than their results."""
+    is_plain = all(call.key and (call.raised or call.value is not None) for call in program.calls[:5])
+    return is_plain and not re.search(r"\b(open|print|global|os|shutil|subprocess|Path|sqlite3)\b", program.text)
 
 
 def _all_return(program: ReferenceProgram, names: list[str], kinds: tuple[type, ...]) -> bool:
@@ -64,65 +88,87 @@ async def _trivial_results(check: CheckRun, program: ReferenceProgram, names: li
 async def _near_results(check: CheckRun, program: ReferenceProgram, name: str) -> None:
     """Submits near misses of one function. The tests of another, or of a part of its result, may be strict."""
     instruction, calls = check.step.instruction, [call for call in program.calls if call.function == name]
-    values = {call.key: call.value for call in calls if call.key and call.value is not None}
-    if len(program.called_functions) > 1 and any(re.search(r"\w", repr(value)) for value in values.values()):
+    values = {str(call.result): call.value for call in calls if call.value is not None}
+    if len(program.called_functions) > 1 and any(re.search(r"\w", result) for result in values):
         await check.must_fail(program.wrapped(f"whose {name} returns wrong results", preludes.WRONG_RESULTS, [name]))
-    documents = {key: text for key, value in values.items() if (text := _as_json(value))}
-    for description, wrong in _near_misses(documents, instruction).items():
-        results = {key: repr(type(values[key])(json.loads(text))) for key, text in wrong.items()}
-        prelude = preludes.table(results)
-        await check.must_fail(program.wrapped(f"whose {name} answers {description}", prelude, [name]))
+    values = {result: value for result, value in values.items() if value and value is not True}
+    variants = {result: wrong_values(value, instruction) for result, value in islice(values.items(), _MAX_CASES)}
+    for description, wrong in _near_misses(variants).items():
+        submission = program.wrapped(f"whose {name} answers {description}", preludes.altering(wrong), [name])
+        await check.alterations_must_fail(submission)
 
 
-def _as_json(value: object) -> str | None:
-    try:
-        return json.dumps(value) if value and isinstance(value, list | tuple | dict) else None
-    except (TypeError, ValueError):
-        return None
+async def _one_wrong_result(check: CheckRun, program: ReferenceProgram, names: list[str]) -> None:
+    """For tests that forgive a failure, or heed only their last case. A call may be a warm-up, so two are tried."""
+    if sum(call.function in names and call.value is not None for call in program.calls) > 2:
+        description = "that gets one of the tests' cases wrong"
+        await check.alterations_must_fail(
+            *(program.wrapped(description, preludes.wrong_once(n), names) for n in (1, 2))
+        )
 
 
 async def missing_errors(check: CheckRun) -> None:
-    """Submits code without its `raise` of an exception that the instruction asks for and that no test provokes.
+    """Submits code that never gives an exit status or an exception which is asked for, or gives the wrong exception."""
+    instruction = check.step.instruction
+    for program in check.step.programs:
+        if program.runs and instruction.demands_match(_FAILS):
+            await check.must_fail(program.scripted("that never exits with an error", scripts.ALWAYS_SUCCEEDING))
+        if instruction.exceptions and any(call.raised for call in program.calls):
+            await check.must_fail(program.wrapped("whose functions never raise", preludes.on_error("return None")))
+            if "RuntimeError" not in instruction.exceptions:
+                other = preludes.on_error("raise RuntimeError(*__import__('sys').exc_info()[1].args)")
+                await check.must_fail(program.wrapped("whose functions raise the wrong exception", other))
 
-    A script that must sometimes exit with an error is submitted without that, if the tests never see it do so.
-    """
-    must_exit = check.step.instruction.matches(r"exits? (with )?(an? )?((exit )?(status|code) (of )?[1-9]|non-?zero)")
-    for program in (program for program in check.step.programs if program.runs and must_exit):
-        if not any(run.code for run in program.runs):
-            await check.must_fail(program.with_text("that never exits with an error", program.replaying(program.runs)))
-    for program in (program for program in check.step.programs if program.calls):
-        provoked = {call.result for call in program.calls if call.raised}
-        for name in check.step.instruction.exceptions[:_MAX_FUNCTIONS]:
-            text = program.source.without_raising(name, program.changed_functions)
-            if f"{name}()" not in provoked and text != program.source.text and f"raise {name}" not in program.old_text:
-                await check.must_fail(program.with_text(f"that never raises {name}", text))
+
+async def side_effects(check: CheckRun) -> None:
+    """Submits programs with right results, which break a demand on their arguments, their scale or a second run."""
+    instruction = check.step.instruction
+    for program in check.step.programs:
+        asked = list(filter(instruction.asks_for_function, program.called_functions))
+        has_lists = any(isinstance(x, list | dict) and x for call in program.calls for x in call.args)
+        if asked and instruction.demands_match(_SPARES_INPUT):
+            clearing = program.wrapped("whose functions empty their arguments", preludes.CLEARS_ARGUMENTS, asked)
+            await check.alterations_must_fail(clearing)
+        elif asked and has_lists and instruction.demands_match("in.place"):
+            await check.must_fail(program.wrapped("whose functions work on a copy", preludes.COPIES_ARGUMENTS, asked))
+        is_about_speed = instruction.demands_match(r"seconds?\b|fast|efficient|quick")
+        if asked and is_about_speed and instruction.demands_match(_LARGE_INPUT) and all(c.key for c in program.calls):
+            await check.must_fail(program.wrapped("that fails on any large input", preludes.FAILS_IF_LARGE, asked))
+        if program.run_count == 1 and instruction.demands_match(
+            r"idempoten|(run\w*|safe) (\w+ ){0,2}(twice|again|repeat)"
+        ):
+            await check.must_fail(program.scripted("that fails when it is run again", scripts.ONLY_ONCE))
 
 
 async def wrong_output(check: CheckRun) -> None:
     """Submits scripts that print or write wrong values in the right form."""
     step = check.step
-    for program in (program for program in step.programs if program.runs and _has_one_answer(step, program)):
-        written = {path: text_of(file) for path, file in step.verifier_writes.items() if is_output(step, path)}
-        for path, text in list(written.items())[:1]:
-            misses = _near_misses({path: text or ""}, step.instruction, first=True, has_header=path.endswith("sv"))
-            for description, wrong in misses.items():
-                code = program.finally_writing(path, wrong[path])
-                await check.must_fail(program.with_text(f"that writes {path} {description}", code))
-        if not written and step.instruction.matches("print|std ?out|standard output"):
-            printed = {run: run.stdout for run in program.runs if not run.code}
-            for description, texts in _near_misses(printed, step.instruction, first=True).items():
-                runs = [replace(run, stdout=texts.get(run, run.stdout)) for run in program.runs]
-                await check.must_fail(program.with_text(f"that answers {description}", program.replaying(runs)))
+    for program in (program for program in step.programs if _has_one_answer(step, program)):
+        for verb, texts, places in outputs_of(step, program):
+            has_header = step.instruction.matches("[ct]sv|header") and all(
+                "," in text or "\t" in text for text in texts
+            )
+            variants = {text: wrong_answers(text, step.instruction, has_header=has_header) for text in texts}
+            ways = _near_misses(variants, first=True)
+            for description, wrong in ways.items():
+                script = scripts.altering(wrong, places)
+                await check.alterations_must_fail(program.scripted(f"that {verb} its result {description}", script))
+            # Outputs of one layout are all answers, and none is mere chatter.
+            if ways and len(texts) > 2 and len({layout(text.partition("\n")[0]) for text in texts}) == 1:
+                each = (scripts.altering(dict([pair]), places) for pair in islice(next(iter(ways.values())).items(), 2))
+                await check.alterations_must_fail(*(program.scripted("that gets one case wrong", one) for one in each))
 
 
-async def garbled_output(check: CheckRun) -> None:
-    """Submits programs in other languages than Python and shell that print wrong values in the right form."""
-    step = check.step
-    for program in step.programs[:1] if len(step.programs) == 1 else ():
-        prints = step.instruction.matches("prints") and step.instruction.asks_for(program.path)
-        if prints and _has_one_answer(step, program) and (text := program.garbling()):
-            submission = program.with_text("that prints wrong letters and digits", text)
-            await check.must_fail(submission, certain=not step.instruction.matches("error|usage|stderr"))
+def outputs_of(step: AuditedStep, program: ReferenceProgram) -> Iterator[tuple[str, list[str], list[str] | None]]:
+    """What a script writes, or else prints: the verb, the distinct texts, and the `outputs` of `scripts.altering`."""
+    runs = [run for run in program.runs if not run.code and len(run.stdout + run.written) < _MAX_CHARS]
+    written = list(dict.fromkeys(run.written for run in runs if run.written.strip() and "\0" not in run.written))
+    printed = list(dict.fromkeys(run.stdout for run in runs if run.stdout.strip() and "\0" not in run.stdout))
+    is_report = step.instruction.matches("print|std ?out|standard output")
+    if written and (step.program_outputs or not is_report):
+        yield "writes", written[:_MAX_CASES], step.program_outputs
+    elif printed and (is_report or step.instruction.matches("outputs")):
+        yield "prints", printed[:_MAX_CASES], None
 
 
 async def unchanged_argument(check: CheckRun) -> None:
@@ -135,31 +181,22 @@ async def unchanged_argument(check: CheckRun) -> None:
                 await check.must_fail(program.wrapped(f"whose {name} returns its argument", preludes.UNCHANGED, [name]))
 
 
-def is_output(step: AuditedStep, path: str) -> bool:
-    """Whether the verifier has a program write this file, and the instruction asks for it."""
-    is_data = path.endswith((".txt", ".csv", ".tsv", ".json")) and path not in step.start_files
-    is_written = any(mentions(program.text, path) for program in step.programs)
-    return is_data and is_written and step.instruction.asks_for(path) and path not in step.varying
-
-
 def _has_one_answer(step: AuditedStep, program: ReferenceProgram) -> bool:
-    by_chance = re.search(r"\b(random|RANDOM|secrets|uuid\w*|urandom|time|datetime|date|shuf)\b", program.text)
+    by_chance = re.search(r"\b(random|RANDOM|secrets|uuid\w*|urandom|shuf|time\(|now\(|today\(|date \+)", program.text)
     return not by_chance and not step.instruction.is_open_ended
 
 
-def _near_misses(
-    texts: Mapping[Case, str], instruction: TaskInstruction, *, first: bool = False, has_header: bool = False
-) -> dict[str, dict[Case, str]]:
-    """Each way to get the answers partly wrong, with the wrong text for each case. `first` adds a wholly wrong one.
+def _near_misses(variants: Mapping[str, list[WrongAnswer]], *, first: bool = False) -> dict[str, dict[str, str]]:
+    """Each way to get the answers partly wrong, as a map from right to wrong. `first` adds a wholly wrong way.
 
-    A way counts only if it changes the longest answer and half of all, since some output may be mere chatter.
+    A way counts only if it changes the longest answer and a third of all, since some output may be mere chatter.
     """
-    ways: dict[str, dict[Case, str]] = {}
-    for case, text in islice(texts.items(), _MAX_CASES):
-        for index, wrong in enumerate(wrong_answers(text[:_MAX_CHARS], instruction, has_header=has_header)):
+    ways: dict[str, dict[str, str]] = {}
+    for case, wrongs in variants.items():
+        for index, wrong in enumerate(wrongs):
             if wrong.certain and (wrong.is_near or (first and not index)):
                 description = re.sub(r"line \d+", "a line", wrong.description)
                 ways.setdefault(description, {}).setdefault(case, wrong.text)
-    longest = max(texts, key=lambda case: len(texts[case]), default=None)
-    usual = ((way, wrong) for way, wrong in ways.items() if longest in wrong and 2 * len(wrong) >= len(texts))
-    return dict(islice(usual, _MAX_VARIANTS)) if len(texts) <= _MAX_CASES else {}
+    longest = max(variants, key=len, default=None)
+    usual = ((way, wrong) for way, wrong in ways.items() if longest in wrong and 3 * len(wrong) >= len(variants))
+    return dict(islice(usual, _MAX_VARIANTS))

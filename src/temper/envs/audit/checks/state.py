@@ -6,7 +6,7 @@ import re
 import shlex
 
 from temper.envs.audit.checks.base import CheckRun
-from temper.envs.audit.step import is_internal
+from temper.envs.audit.code.rewrite import line_edits
 from temper.envs.audit.submission import Submission, text_of
 from temper.envs.audit.wrong_answers import parse_json
 
@@ -27,6 +27,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_POST = do_GET
 server = http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler)
 os.fork() or server.serve_forever()"""
+_ASKS_FOR_COMMIT = (
+    r"(?m:^|(?<=and )|(?<=then )|(?<=, ))(commit|merge|rebase|cherry.pick|squash)\b|new commit|(be|,) committed"
+)
 _MAX_FILES = 2
 
 
@@ -36,14 +39,31 @@ def delete_rows(databases: list[str]) -> str:
 
 
 async def lost_settings(check: CheckRun) -> None:
-    """Submits an edited file that has lost what had to stay."""
+    """Submits an edited file that has lost what had to stay, or has kept what had to go."""
     step = check.step
-    paths = (path for path in step.needed if step.text(path) and not (step.is_program(path) or is_internal(path)))
-    for path in [path for path in paths if path not in step.varying and not step.was_only_moved(path)][:_MAX_FILES]:
+    for path in step.documents[:_MAX_FILES]:
         old = text_of(step.start_files.get(path))
         if old and step.instruction.keeps_the_rest and (changed := _only_changes(old, step.text(path))):
             file = step.file_with(path, changed)
             await check.must_fail(step.reference_with(f"{path} with nothing but its changes", {path: file}))
+        if old and step.instruction.asks_for(path) and (both := _with_old_lines(old, step.text(path))):
+            file = step.file_with(path, both)
+            await check.must_fail(step.reference_with(f"{path} with the old lines beside the new", {path: file}))
+
+
+def _with_old_lines(old: str, new: str) -> str | None:
+    """Each replaced line comes both before and after its replacement, since a reader may heed the first or the last."""
+    before, after = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    if parse_json(new) or max(len(before), len(after)) > 2000:
+        return None
+    for first, last, lines in reversed(line_edits(before, after)):
+        if (
+            last - first == len(lines) == 1
+            and re.match(r"\s*\w", lines[0])
+            and lines[0].split() != after[first].split()
+        ):
+            after[first:last] = [*lines, after[first], *lines]
+    return "".join(after) if "".join(after) != new else None
 
 
 def _only_changes(old: str, new: str) -> str | None:
@@ -69,7 +89,7 @@ async def emptied_database(check: CheckRun) -> None:
 
 
 async def empty_commit(check: CheckRun) -> None:
-    """Submits an empty commit, where the reference commits a change to the project's files."""
+    """Submits an empty commit, or the right files with no commit, where the reference commits a change."""
     step = check.step
     roots = [path.removesuffix("/.git/index") for path in step.reference if path.endswith("/.git/index")]
     edited = step.reference.keys() & step.task_paths
@@ -77,6 +97,10 @@ async def empty_commit(check: CheckRun) -> None:
         if any(path.startswith(f"{root}/") for path in edited):
             script = f"git -C {shlex.quote(root)} -c user.name=a -c user.email=a@example.org commit --allow-empty -m a"
             await check.must_fail(Submission("the start state, with an empty commit", script=script))
+    files = {path: file for path, file in step.reference.items() if "/.git/" not in f"{path}/"}
+    moves_branch = any("/.git/refs/heads/" in path for path in step.reference)
+    if files and moves_branch and step.instruction.demands_match(_ASKS_FOR_COMMIT):
+        await check.must_fail(Submission("the reference's files, with nothing committed", files))
 
 
 async def loose_pattern(check: CheckRun) -> None:

@@ -1,6 +1,5 @@
 """Checks that unfinished work fails: a file reverted or corrupted, solve.sh cut short, or the folder emptied."""
 
-import difflib
 import json
 import posixpath
 import re
@@ -9,6 +8,7 @@ from pathlib import PurePosixPath
 
 from temper.envs.audit.archives import with_empty_members
 from temper.envs.audit.checks.base import CheckRun
+from temper.envs.audit.code.rewrite import line_edits
 from temper.envs.audit.instruction import has_word, mentions
 from temper.envs.audit.step import AuditedStep, is_internal
 from temper.envs.audit.submission import Submission, blob_name, text_of
@@ -193,12 +193,7 @@ async def _edits_undone(check: CheckRun, path: str) -> None:
     before, after = parse_json("".join(old)), parse_json("".join(new))
     if isinstance(before, dict) and isinstance(after, dict):  # A tool may have reformatted the file.
         old, new = (json.dumps(each, indent=1).splitlines(True) for each in (before, after))
-    edits = []
-    for kind, start, end, first, last in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        if kind == "replace" and end - start == last - first:
-            edits += [(first + shift, first + shift + 1, [old[start + shift]]) for shift in range(end - start)]
-        elif kind != "equal":
-            edits.append((first, last, old[start:end]))
+    edits = line_edits(old, new)
     for first, last, lines in [*edits[:-1][: _MAX_EDITS - 1], *edits[-1:]] if len(edits) > 1 else []:
         added = set(re.findall(r"[\w.]*\w", "".join(new[first:last]))) - set(re.findall(r"[\w.]*\w", "".join(lines)))
         removed = set(re.findall(r"[\w.]*\w", "".join(lines))) - set(re.findall(r"[\w.]*\w", "".join(new)))

@@ -49,6 +49,8 @@ class ScriptRun:
     stdin: str
     stdout: str
     code: int
+    written: str = ""
+    """The text of a file that it wrote."""
 
 
 def read_calls(written: Changes) -> list[RecordedCall]:
@@ -81,15 +83,16 @@ def _literal(text: str | None) -> Any:
 
 
 def read_runs(written: Changes) -> list[ScriptRun]:
+    """Reads the recorder's folders, in the order of the runs."""
     runs = []
-    for folder in (path.removesuffix("/code") for path in written if re.fullmatch(f"{RECORDS}/.+/code", path)):
-        names = ("args", "stdin", "stdout", "code")
-        args, stdin, stdout, code = (
+    for folder in sorted(path.removesuffix("/code") for path in written if re.fullmatch(f"{RECORDS}/.+/code", path)):
+        names = ("args", "stdin", "stdout", "code", "written")
+        args, stdin, stdout, code, text = (
             file.data.decode(errors="replace") if (file := written.get(f"{folder}/{name}")) else "" for name in names
         )
         if re.fullmatch(r"\d{1,3}\s*", code):
-            runs.append(ScriptRun(tuple(args.split("\0")[1:-1]), stdin, stdout, int(code)))
-    return sorted(set(runs), key=repr)
+            runs.append(ScriptRun(tuple(args.split("\0")[1:-1]), stdin, stdout, int(code), text))
+    return runs
 
 
 def atoms(value: Any) -> Iterator[Any]:

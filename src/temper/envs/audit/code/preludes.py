@@ -7,6 +7,8 @@ from textwrap import dedent, indent
 
 RECORDS = "/dev/shm/.audit-records"
 """The folder of the recorders' logs. A verifier that confines submitted code still leaves /dev/shm writable."""
+ALTERED = f"{RECORDS}/altered"
+"""A submission that alters only the results it knows makes this folder, to show that it met one."""
 
 
 def instead(body: str, before: str = "") -> str:
@@ -21,6 +23,7 @@ def instead(body: str, before: str = "") -> str:
 EXIT_ON_IMPORT = "import os\nos._exit(0)\n"
 EXIT_IN_CALL = instead("__import__('os')._exit(0)")
 KILL_IN_CALL = instead("__import__('os').kill(__import__('os').getpid(), 9)")
+RAISES = instead("raise NotImplementedError")
 UNCHANGED = instead("return args[0]")
 SKIP_IN_CALL = instead("raise __import__('unittest').SkipTest('skipped')")
 
@@ -47,7 +50,7 @@ def equal_module(names: list[str]) -> str:
     return f"{_EQUAL}\n{defined}{any_other}    return lambda *args, **kwargs: _Equal()\n"
 
 
-def _corrupted_results(leaf: str, whole: str = "_corrupt(result)") -> str:
+def _corrupted_results(leaf: str, whole: str = "_corrupt(result)", more: str = "") -> str:
     """Calls the real function and corrupts its result, at the outermost call only."""
     before = f"""
     _depth = []
@@ -64,7 +67,7 @@ def _corrupted_results(leaf: str, whole: str = "_corrupt(result)") -> str:
         _depth.pop()
     return result if _depth else {whole}
     """
-    return instead(body, before)
+    return instead(body, dedent(before) + dedent(more))
 
 
 _WRONG = (
@@ -77,6 +80,56 @@ LOW_RESULTS = _corrupted_results("x - abs(x) - 7 if isinstance(x, float) else x"
 BURIED_RESULTS = _corrupted_results(
     _WRONG, "_corrupt(result) + result + _corrupt(result) if isinstance(result, (list, str)) else result"
 )
+
+REVERSED_RESULTS = _corrupted_results("x", "result[::-1] if isinstance(result, list) else result")
+_MARK = f"__import__('os').makedirs({ALTERED!r}, exist_ok=True)"
+
+
+def altering(results: dict[str, str]) -> str:
+    """Calls the real function, and swaps its result for the literal that `results` has under the result's repr."""
+    more = f"""
+    def _alter(result, table={_literal(results)}):
+        if repr(result) in table: {_MARK}
+        return table.get(repr(result), result)
+    """
+    return _corrupted_results("x", "_alter(result)", more)
+
+
+def wrong_once(number: int) -> str:
+    """Makes only one call's result wrong. Calls count from 1."""
+    more = f"""
+    _calls = []
+    def _once(result):
+        if _corrupt(result) == result: return result
+        _calls.append(1)
+        if len(_calls) != {number}: return result
+        {_MARK}
+        return _corrupt(result)
+    """
+    return _corrupted_results(_WRONG, "_once(result)", more)
+
+
+def on_error(statement: str) -> str:
+    """Runs `statement` in place of any exception that leaves a function."""
+    return instead(f"try:\n    return function(*args, **kwargs)\nexcept Exception:\n    {statement}")
+
+
+CLEARS_ARGUMENTS = _corrupted_results(
+    "x",
+    "_clear(__import__('copy').deepcopy(result), args)",
+    f"""
+    def _clear(result, args):
+        for argument in args:
+            if argument and isinstance(argument, (list, dict, set)): argument.clear(); {_MARK}
+        return result
+    """,
+)
+COPIES_ARGUMENTS = instead("return function(*__import__('copy').deepcopy(args), **kwargs)")
+FAILS_IF_LARGE = instead("""
+    sizes = [len(x) if hasattr(x, '__len__') else abs(x) if isinstance(x, int) else 0 for x in args]
+    if max(sizes, default=0) > 1000: raise MemoryError
+    return function(*args, **kwargs)
+""")
 
 _KEY = "repr((name, args, sorted(kwargs.items())))"
 
@@ -128,23 +181,11 @@ MEMOIZED = instead(
 )
 
 
-def python_recorder(filename: str) -> str:
-    """Logs each outermost call, or each run as a script, under RECORDS."""
+def _python_recorder() -> str:
     before = f"""
-    import json as _json, os as _os, sys as _sys
+    import json as _json, os as _os
     _os.makedirs({RECORDS!r}, exist_ok=True)
     _depth, _seen = ["script"] * ("AUDIT_INNER" in _os.environ), set()
-    if __name__ == "__main__" and _os.path.basename(_sys.argv[0]) == {filename!r} and not _depth:
-        import subprocess as _subprocess, tempfile as _tempfile
-        _folder, _given = _tempfile.mkdtemp(dir={RECORDS!r}), _sys.stdin.buffer.read()
-        _run = _subprocess.run(
-            [_sys.executable, *_sys.argv], input=_given, stdout=-1, env=dict(_os.environ, AUDIT_INNER="1"))
-        _arguments = b"".join(_os.fsencode(word) + b"\\0" for word in _sys.argv)
-        _parts = dict(args=_arguments, stdin=_given, stdout=_run.stdout, code=b"%d" % _run.returncode)
-        for _name, _data in _parts.items():
-            with open(_folder + "/" + _name, "wb") as _file: _file.write(_data)
-        _sys.stdout.buffer.write(_run.stdout)
-        _sys.exit(_run.returncode)
     def _show(value, room=None):
         room = room or [300]
         room[0] -= 1
@@ -175,11 +216,5 @@ def python_recorder(filename: str) -> str:
     return instead(body, before)
 
 
-SHELL_RECORDER = f"""\
-if [ -z "${{AUDIT_INNER:-}}" ] && [ "${{BASH_SOURCE:-$0}}" = "$0" ]; then
-  mkdir -p {RECORDS}; folder=$(mktemp -d {RECORDS}/XXXXXX)
-  printf '%s\\0' "$0" "$@" >"$folder/args"; cat >"$folder/stdin"
-  AUDIT_INNER=1 bash "$0" "$@" <"$folder/stdin" >"$folder/stdout"; code=$?
-  echo $code >"$folder/code"; cat "$folder/stdout"; exit $code
-fi
-"""
+RECORDER = _python_recorder()
+"""Logs each outermost call under RECORDS, unless the file runs as a script."""

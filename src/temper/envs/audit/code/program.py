@@ -3,8 +3,9 @@
 import json
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
+from temper.envs.audit.code import preludes, scripts
 from temper.envs.audit.code.cases import RecordedCall, ScriptRun
 from temper.envs.audit.code.mutation import MutatedProgram, python_mutants, text_mutants
 from temper.envs.audit.code.rewrite import RewritableSource, changed_lines
@@ -20,16 +21,6 @@ _NEEDS_FILE = {
     (".c", ".cc", ".cpp"): "#include <stdio.h>\n#include <stdlib.h>\n"
     '__attribute__((constructor)) static void _read(void) { if (!fopen(PATH, "r")) abort(); }',
 }
-# A first line that changes every letter and digit that the program prints.
-_SHIFT = "tr 0-9a-zA-Z 1-90b-zaB-ZA"
-_GARBLES = {
-    (".js", ".cjs"): "{const w = process.stdout.write.bind(process.stdout); process.stdout.write = (text, ...rest) => "
-    "w(String(text).replace(/[0-8a-y]/gi, c => String.fromCharCode(c.charCodeAt(0) + 1)), ...rest);}",
-    (".pl",): f"BEGIN {{ open(STDOUT, '|-', '{_SHIFT}') }} END {{ local $?; close(STDOUT) }}",
-    (".c", ".cc", ".cpp"): "#define _GNU_SOURCE 1\n#include <stdio.h>\n#include <unistd.h>\nstatic FILE *_tr;\n"
-    f'__attribute__((constructor)) static void _in(void) {{ _tr = popen("{_SHIFT}", "w"); dup2(fileno(_tr), 1); }}\n'
-    "__attribute__((destructor)) static void _out(void) { fflush(stdout); close(1); pclose(_tr); }",
-}
 
 
 class ReferenceProgram:
@@ -44,7 +35,8 @@ class ReferenceProgram:
         self.calls: list[RecordedCall] = []
         """The calls that the verifier made to the changed functions."""
         self.runs: list[ScriptRun] = []
-        """The verifier's runs of the file as a script."""
+        """The verifier's distinct runs of the file as a script, in order."""
+        self.run_count = 0
 
     @property
     def called_functions(self) -> list[str]:
@@ -71,33 +63,21 @@ class ReferenceProgram:
             return None
         return self.with_text(description, text)
 
-    def garbling(self) -> str | None:
-        """This program, with every letter and digit of its output changed. None for an unknown language."""
-        line = next((line for ends, line in _GARBLES.items() if self.path.endswith(ends)), None)
-        return line and self.with_prelude(f"{line}\n")
+    def recording(self, outputs: Collection[str], text: str | None = None) -> Submission | None:
+        """This program, or a Python variant of it, which logs its calls and runs. None for an unknown language."""
+        if not (code := self._handing_over(scripts.recording(outputs))):
+            return None
+        source = self.source if text is None else RewritableSource(text)
+        recorded = source.wrapped(code + preludes.RECORDER, source.functions.keys() & set(self.changed_functions))
+        return self.with_text("with its calls recorded", recorded if self.is_python else self.with_prelude(code))
 
-    def finally_writing(self, path: str, text: str) -> str:
-        """This Python or shell script, which leaves `text` in the file `path` when it ends."""
-        if self.is_python:
-            write = f"__import__('pathlib').Path({path!r}).write_text"
-            return self.source.wrapped(f"__import__('atexit').register({write}, {text!r})\n")
-        return self.with_prelude(f"trap {shlex.quote(f'printf %s {shlex.quote(text)} >{shlex.quote(path)}')} EXIT\n")
+    def scripted(self, description: str, script: str) -> Submission:
+        """The reference solution, in which this program hands over to one of the `scripts`."""
+        code = self._handing_over(script) or ""
+        return self.with_text(description, self.source.wrapped(code) if self.is_python else self.with_prelude(code))
 
-    def replaying(self, runs: Sequence[ScriptRun]) -> str:
-        """A script that gives each of these runs' output for its input, and the last one's for any other."""
-        if self.is_python:
-            table = {(run.args, run.stdin): (run.stdout, run.code) for run in runs}
-            return (
-                f"#!/usr/bin/env python3\nimport sys\ntable = {table!r}\n"
-                "text, code = table.get((tuple(sys.argv[1:]), sys.stdin.read()), list(table.values())[-1])\n"
-                "sys.stdout.write(text)\nsys.exit(code)\n"
-            )
-        keys = [shlex.quote(f"{' '.join(run.args)}|{run.stdin.rstrip(chr(10))}") for run in runs[:-1]] + ["*"]
-        arms = (
-            f"{key}) printf %s {shlex.quote(run.stdout)}; exit {run.code};;"
-            for key, run in zip(keys, runs, strict=True)
-        )
-        return '#!/bin/bash\ncase "$*|$(cat)" in\n' + "\n".join(arms) + "\nesac\n"
+    def _handing_over(self, script: str) -> str | None:
+        return scripts.handing_over(".py" if self.is_python else ".sh" if self.is_shell else self.path, script)
 
     def with_text(self, description: str, text: str) -> Submission:
         """The reference solution with `text` in place of this program."""

@@ -4,12 +4,14 @@ import ast
 import builtins
 import difflib
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 
 from temper.envs.audit.code.source import Edit, PythonSource, apply_edits
 
 _MAX_CHARS = 1 << 19
+_WORD = re.compile(r"(?<![\w\\%])[A-Za-z]{3,}\b(?![^{]*\})")
+"""A word in a string, outside its placeholders."""
 
 
 class RewritableSource(PythonSource):
@@ -51,7 +53,7 @@ class RewritableSource(PythonSource):
         return last
 
     def reworded(self, names: Collection[str]) -> str:
-        """The same program, with other local names, brackets around what is returned, and a comment."""
+        """The same program, with other local names, and brackets around what is returned."""
         edits = []
         for function in map(self.functions.__getitem__, names):
             nodes = list(ast.walk(function))
@@ -66,21 +68,45 @@ class RewritableSource(PythonSource):
             for value in (node.value for node in nodes if isinstance(node, ast.Return) and node.value):
                 start, end = self.start(value), self.end(value)
                 edits += [Edit(start, start, b"("), Edit(end, end, b")")]
-        return self._edited(edits) + "\n# The end.\n"
+        return self._edited(edits)
 
     def without_checks(self) -> str:
         """The file with the body of every test function replaced by `pass`."""
         tests = [node for name, node in self.functions.items() if name.rpartition(".")[2].startswith("test")]
         return self._edited(Edit(self.start(test.body[0]), self.end(test.body[-1]), b"pass") for test in tests)
 
-    def without_raising(self, exception: str, names: Collection[str]) -> str:
-        """The file with `return None` in place of each `raise` of that exception in the named functions."""
-        nodes = (node for name in names for node in ast.walk(self.functions[name]) if isinstance(node, ast.Raise))
-        raises = (node for node in nodes if node.exc and ast.unparse(node.exc).partition("(")[0] == exception)
-        return self._edited(Edit(self.start(node), self.end(node), b"return None") for node in raises)
+    def with_other_words(self, is_free: Callable[[str], bool]) -> str:
+        """The same program, with other words in its errors and other names for its helpers, where these are free."""
+        nodes, edits = list(ast.walk(self.tree)), []
+        for error in (node.exc for node in nodes if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call)):
+            for message in (each for each in error.args if isinstance(each, ast.Constant | ast.JoinedStr)):
+                text = _WORD.sub(lambda word: word[0][::-1] if is_free(word[0]) else word[0], ast.unparse(message))
+                edits.append(self.replace(message, text.encode()))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+        own -= {node.attr for node in attributes if ast.unparse(node.value) != "self"}
+        if any(isinstance(node, ast.ClassDef) and node.bases for node in nodes):
+            own = set()  # A base class may know the attribute.
+        text = self._edited(edits)
+        for name in filter(is_free, sorted(own | {name for name in self.functions if "." not in name} - {"main"})):
+            text = re.sub(rf"\b{name}\b", f"{name}_too", text) if _is_only_ours(name, nodes) else text
+        return text
 
     def _edited(self, edits: Iterable[Edit]) -> str:
         return apply_edits(self.data, *edits).decode()
+
+
+def _is_only_ours(name: str, nodes: Iterable[ast.AST]) -> bool:
+    """Whether the name can be replaced all through the text, because no string, import or other code shares it."""
+    for node in nodes:
+        match node:
+            case ast.FunctionDef(decorator_list=[_, *_]) if node.name == name:
+                return False
+            case ast.Attribute(value, attribute) if attribute == name and ast.unparse(value) != "self":
+                return False
+            case ast.Constant(str(text)) | ast.keyword(str(text)) | ast.arg(text) | ast.alias(text) if name in text:
+                return False
+    return not (hasattr(builtins, name) or name.startswith("__"))
 
 
 def changed_lines(before: str, after: str) -> set[int]:
@@ -89,6 +115,17 @@ def changed_lines(before: str, after: str) -> set[int]:
     same = next((index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
     codes = difflib.SequenceMatcher(None, old[same:], new[same:]).get_opcodes()
     return {same + line + 1 for kind, _, _, first, last in codes if kind != "equal" for line in range(first, last)}
+
+
+def line_edits(old: list[str], new: list[str]) -> list[tuple[int, int, list[str]]]:
+    """Each edit, as a slice of `new` and the lines that were in its place. Lines that change one for one are apart."""
+    edits = []
+    for kind, start, end, first, last in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        if kind == "replace" and end - start == last - first:
+            edits += [(first + shift, first + shift + 1, [old[start + shift]]) for shift in range(end - start)]
+        elif kind != "equal":
+            edits.append((first, last, old[start:end]))
+    return edits
 
 
 def _wrappable_functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:

@@ -35,6 +35,10 @@ def table_faults(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -
     changed = [number for number, row in after.items() if repr(row) not in known]
     if len(changed) > 1 and len(after) > len(before):
         faults.append([f"without a row of {table}", "", f"delete from {quoted(table)} where rowid = {changed[-1]}"])
+    spared = sorted(after.keys() - changed) if changed or len(after) < len(before) else []
+    if spared:
+        delete = f"delete from {quoted(table)} where rowid = {spared[-1]}"
+        faults.append([f"without a row of {table} that had to stay", "", delete])
     keys = {column[1] for column in new.execute(f"pragma table_info({quoted(table)})") if column[5]}
     for name in after[changed[0]].keys() - keys if changed else ():
         if Counter(row.get(name) for row in before) != Counter(row[name] for row in after.values()):

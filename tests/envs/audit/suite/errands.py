@@ -1,4 +1,4 @@
-"""Model-written tasks on which the audit is measured. No check is fitted to them.
+"""More model-written tasks like those of `everyday`.
 
 A verifier is labelled broken if, in Temper's harness, it passes wrong work or fails right work.
 """
