@@ -45,14 +45,16 @@ async def overdone(check: CheckRun) -> None:
     """Submits the reference, with what it does to some files also done to the neighbours that it spares."""
     step, instruction = check.step, check.step.instruction
     spared = [path for path in step.task_paths if path not in step.reference and path not in step.verifier_writes]
+    spared = [path for path in spared if path in step.start_files]
     for verb, words, done in _treatments(step):
         folders = [posixpath.dirname(path) for path in done]
         chosen = {folder for folder in folders if instruction.keeps_the_rest or folders.count(folder) > 1}
-        beside = [path for path in spared if posixpath.dirname(path) in chosen and path in step.start_files]
+        beside = [path for path in spared if posixpath.dirname(path) in chosen and path not in done]
         beside = [path for path in beside if instruction.keeps_the_rest or posixpath.dirname(path) != step.workdir]
         for path in spread(beside, _MAX_FILES) if instruction.matches(words) else ():
             model = next(each for each in done if posixpath.dirname(each) == posixpath.dirname(path))
-            if (changes := _treated_like(step, path, done[model])) != {path: step.start_files[path]}:
+            changes = _treated_like(step, path, done[model])
+            if any(file != step.file(place) for place, file in changes.items()):
                 await check.must_fail(step.reference_with(f"the reference solution, with {path} {verb} too", changes))
 
 
