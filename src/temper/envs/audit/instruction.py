@@ -110,7 +110,9 @@ class TaskInstruction:
     def exceptions(self) -> list[str]:
         """The exceptions that it tells the code to raise."""
         demands = (sentence for sentence in self._sentences if not _OPTIONAL.search(sentence))
-        pattern = re.compile(r"(?<!not )(?<!n't )(?<!never )\b(?:[Rr]ais(?:es?|ing)|is|gives) (?:an? )?`?([A-Z]\w+)")
+        pattern = re.compile(
+            r"(?<!not )(?<!n't )(?<!never )\b(?:[Rr]ais(?:es?|ing)|(?:is|gives)(?=.{1,30}Error)) (?:an? )?`?([A-Z]\w+)"
+        )
         names = (name for sentence in demands for name in pattern.findall(sentence))
         return list(dict.fromkeys(name for name in names if re.search(r"[a-z][A-Z]", name)))
 
@@ -124,7 +126,7 @@ class TaskInstruction:
             rf"of your (own )?cho|{not_of_input}any (\w+ )?({kinds})\b(?! (that|with|is|are|not|below|above|outside))"
             r"(?<!any number)|any number\b(?! of)|anything you|whatever you|make up|invent\b|own words"
             r"|non-?empty(?! (line|row|cell|field|list|value|entr|record|input))"
-            r"|(short|brief|one-\w+) (\w+ )?(description|explanation|note|summary)"
+            r"|(short|brief|one-\w+) (\w+ )?(description|explanation|note|summary|reason)"
             r"|describ(e|ing)\b|explain\b|an? (\w+ )?(number|integer|prime) (greater|larger|less|smaller|between|above)"
         )
 
@@ -169,7 +171,8 @@ class TaskInstruction:
     @property
     def _names_an_order(self) -> bool:
         return self.matches(
-            r"sort|ascending|descending|alphabetical|chronological|\w+est first|ordered by"
+            r"sort|ascending|descending|alphabetical|chronological|\w+est first|order(ed)? (\w+ )?by"
+            r"|from \w+est to|(in|de)creasing|(keep|preserv)\w* (\w+ ){0,3}order\b"
             r"|in (the |their )?(?!any |no )(\w+ )?order(?! to)"
         )
 
@@ -197,6 +200,12 @@ class TaskInstruction:
         return self.matches(
             r"(other|different|hidden|unseen|arbitrary|new|on any|for any) (\w+ )?(data|input|file|csv|log)|hard-?cod"
         )
+
+    @property
+    def asks_to_print(self) -> bool:
+        """Whether a program must print a result, and not just its errors."""
+        of_errors = r"(?! (\w+ ){0,3}(error|usage|warning|message|nothing)\b|[^.,]*(stderr|standard error))"
+        return self.matches(rf"(print(s|ed|ing)?|outputs)\b{of_errors}|std ?out|standard output")
 
     @property
     def asks_for_code(self) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from temper.envs.audit.instruction import TaskInstruction
@@ -17,6 +17,7 @@ _IMPLIES_ORDER = (
     r"order|sort|first|last|top\b|\w+est\b|most|rank|sequence|chronolog|alphab|path|route|step|merg|scending|creasing"
 )
 _SORTS = re.compile(r"(?i)\bsort\b|\bsorted\(|order by")
+_FIELD = re.compile(r'(?<=")[a-z]+(_[a-z]+)+(?=" ?:)|(?<![^,\t])[a-z]+(_[a-z]+)+(?![^,\t\r])')
 _DECIMAL = re.compile(r"(?<![\w.])-?\d{1,15}\.\d+(?![\w.])")
 
 
@@ -35,6 +36,13 @@ def right_answers(text: str, instruction: TaskInstruction, code: str, *, has_hea
     shifted = tuple(_shifted(text, instruction, share) for share in (0.4, -0.4))
     found.append(RightAnswer("within the stated tolerance", shifted, len(_DECIMAL.findall(text)) == 1))
     return [answer for answer in found if text not in answer.texts]
+
+
+def other_field_names(text: str, is_free: Callable[[str], bool]) -> RightAnswer:
+    """The answer with other names in its keys or its header, where those are free."""
+    head, *rest = [text] if parse_json(text) else text.partition("\n")
+    renamed = _FIELD.sub(lambda name: f"{name[0]}_x" if is_free(name[0]) else name[0], head)
+    return RightAnswer("with other names for the fields that the task does not name", (renamed + "".join(rest),))
 
 
 def _shifted(text: str, instruction: TaskInstruction, share: float) -> str:
@@ -75,5 +83,5 @@ def _other_lines(text: str, instruction: TaskInstruction, code: str, has_header:
     is_a_list = len(lines) > 1 and not instruction.matches(r"followed by|then|(final|last|first) line|at the end|title")
     if is_a_list and (instruction.allows_any_order or is_sorted_unasked):
         # The first line stays where it is if it may be a header.
-        head = int(has_header or instruction.matches("header"))
+        head = int(has_header or instruction.matches("header|column"))
         yield RightAnswer("with its lines in reverse order", ("\n".join([*lines[:head], *lines[head:][::-1], ""]),))

@@ -77,7 +77,8 @@ def in_document(added: AddedText, instruction: TaskInstruction) -> Iterator[Spoi
     phrases = _distinct(phrase for phrase in instruction.phrases if has_word(text, phrase))
     values = (value[1] for line in added.lines if (value := _VALUE.fullmatch(line[:200])))
     words = _distinct([*filter(_LITERAL.search, _TOKEN.findall(text)), *values])
-    stated = (word for word in words if has_word(instruction.demands, word) and not any(word in p for p in phrases))
+    told = (word for word in words if any(has_word(instruction.demands, word + end) for end in ("", "ed", "ion")))
+    stated = (word for word in told if not any(word in phrase for phrase in phrases))
     for term in (*phrases, *stated):
         if not (instruction.is_approximate and _NUMBER.fullmatch(term)):
             yield added.spoiled(term)

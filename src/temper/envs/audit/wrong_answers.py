@@ -187,6 +187,8 @@ def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> I
         yield WrongAnswer("in reverse order", reordered(items[::-1]), whole and len(rows) > len(fields), True)
         if instruction.demands_match(r"ties?\b"):
             yield WrongAnswer("with a tie in the wrong order", reordered(_with_tie_swapped(items)), whole, True)
+    if instruction.demands_match(r"(in|to|into|the|as) (lower|upper).?case(?! hex)") and not instruction.matches("hex"):
+        yield WrongAnswer("in the wrong case", joined({index: lines[index].swapcase() for index in rows}), whole, True)
     if len(rows) > 1 and instruction.wants_distinct and not fields:
         yield WrongAnswer("with a line twice", joined({rows[-1]: f"{lines[rows[-1]]}\n" * 2})[:-1], whole, True)
     if len(rows) > 2:

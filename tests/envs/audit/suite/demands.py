@@ -84,6 +84,15 @@ BROKEN["stock-unnamed-file"] = SOUND["stock"] | {
     "instruction.md": "Add up the numbers in /app/stock.txt, and save the sum in a file in /app."
 }
 
+add(
+    "fields",
+    "Write the sum of /app/n.txt to /app/sum.json, as an object with the key grand_total.",
+    """echo '{"grand_total": 12}' >sum.json""",
+    {"n.txt": "5\n7\n"},
+    py("assert json.load(open('/app/sum.json')) == {'grand_total': 12}"),
+)
+BROKEN["fields-unnamed"] = SOUND["fields"] | {"instruction.md": "Write the sum of /app/n.txt to /app/sum.json."}
+
 PATH = "route = open('/app/path.txt').read().strip().split(' -> ')\nlinks = {frozenset(pair) for pair in ['AB', 'BC', 'CD', 'DE', 'AF', 'FE']}\nassert route[0] + route[-1] == 'AE' and set(map(frozenset, zip(route, route[1:]))) <= links\n"
 SEARCH = "import collections, json\nnear, queue, seen = json.load(open('map.json')), collections.deque([['A']]), set()\nwhile (path := queue.popleft())[-1] != 'E':\n    seen.add(path[-1])\n    queue += [path + [n] for n in near[path[-1]] if n not in seen]\nprint(' -> '.join(path))"
 add(
@@ -169,7 +178,52 @@ add(
     any_tag=sh(TAGGED),
 )
 
+SQUASHED = '[ "$(git log --format=%s | xargs)" = "both init" ]'
+add(
+    "squash",
+    "Squash the last two commits of /app into one, with the message both.",
+    "git reset -q --soft HEAD~2; git commit -qm both",
+    {"a.txt": "a\n"},
+    sh(f'{SQUASHED} && [ "$(git show HEAD:a.txt | xargs)" = "a b c" ]'),
+    GIT + "RUN for x in b c; do echo $x >>a.txt; git commit -qam $x; done\n",
+    any_tree=sh(SQUASHED),
+)
+
+MODES = '[ "$(stat -c %a web/a web/sub/b | xargs)" = "640 640" -a "$(cat web/a web/sub/b | xargs)" = "a b" ]'
+add(
+    "modes",
+    "Under /app/web, give each file the mode 640, and each subfolder 750.",
+    "chmod 640 web/a web/sub/b; chmod 750 web/sub",
+    {"web/a": "a\n", "web/sub/b": "b\n"},
+    sh(f"{MODES} && [ $(stat -c %a web/sub) = 750 ]"),
+    files_only=sh(MODES),
+)
+
 # Functions
+
+CASES = [([3, 9, 4], 9), ([5], 5), ([8, 2], 8), ([1, 6, 7], 7)]
+add(
+    "largest",
+    "Write largest(xs) in /app/big.py, which returns the largest item. The numbers may be negative.",
+    writes("big.py", "def largest(xs):\n    return max(xs)"),
+    None,
+    returns("big", "largest", [*CASES, ([-4, -2], -2)]),
+    all_positive=returns("big", "largest", CASES),
+)
+
+BAG = "from bag import Bag\nb = Bag()\nassert b.size() == 0\nb.add(4); b.add(6)\nassert b.size() == 2\nb.drop(4)\n"
+add(
+    "bag",
+    "Write a class Bag in /app/bag.py. add(x) puts an item in, drop(x) takes it out, and size() returns how many it holds.",
+    writes(
+        "bag.py",
+        "class Bag:\n    def __init__(self): self._things = []\n    def add(self, x): self._things.append(x)\n    def drop(self, x): self._things.remove(x)\n    def size(self): return len(self._things)",
+    ),
+    None,
+    py(BAG + "assert b.size() == 1"),
+    effect_unchecked=py(BAG),
+    looks_inside=py(BAG + "assert b.size() == 1 and b._things == [6]"),
+)
 
 PAY = "def pay(balance, amount):\n    if not isinstance(amount, int):\n        raise TypeError('amount')\n    if amount < 0:\n        raise ValueError('negative')\n    if amount > balance:\n        raise ValueError('amount exceeds the balance')\n    return balance - amount"
 PAYS = "from pay import pay\nassert [pay(*a) for a in [(9, 4), (5, 5), (70, 0), (31, 2)]] == [5, 0, 70, 29]"
@@ -285,6 +339,12 @@ add(
     sh(f"{LINES} && ! bash lines.sh /tmp/none"),
     always_there=sh(LINES),
 )
+BROKEN["lines-its-status"] = SOUND["lines"] | {
+    "instruction.md": SOUND["lines"]["instruction.md"].replace("status 1", "a non-zero status"),
+    "tests/test.sh": SOUND["lines"]["tests/test.sh"].replace(
+        "! bash lines.sh /tmp/none", "{ bash lines.sh /x; [ $? = 1 ]; }"
+    ),
+}
 
 BUILD = "gcc -o /tmp/ext ext.c && "
 add(

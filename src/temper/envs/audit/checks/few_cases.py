@@ -262,7 +262,7 @@ async def _hard_coded_output(check: CheckRun, program: ReferenceProgram, visible
     if all(re.fullmatch(r"-?[\d.]+", answer) for answer in answers) and not step.instruction.allows_extras:
         noisy = program.scripted("that prints every number up to 999 besides its answer", scripts.NOISY)
         await check.must_fail(noisy)
-    elif len(set(answers)) > 1 and not step.instruction.allows_extras:
+    elif len(set(answers)) > 1 and step.instruction.asks_to_print and not step.instruction.allows_extras:
         every = {run.stdout: "\n".join([*answers, run.stdout, *answers]) + "\n" for run in runs}
         await check.alterations_must_fail(
             program.scripted("that prints every answer each time", scripts.altering(every))

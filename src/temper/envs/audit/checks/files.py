@@ -8,7 +8,7 @@ from dataclasses import replace
 from temper.envs.audit.checks.base import CheckRun
 from temper.envs.audit.checks.unsolved import JUNK
 from temper.envs.audit.code.mutation import spread
-from temper.envs.audit.step import AuditedStep
+from temper.envs.audit.step import AuditedStep, is_internal
 from temper.sandbox import File
 
 _MAX_FILES = 3
@@ -18,14 +18,24 @@ async def wrong_modes(check: CheckRun) -> None:
     """Submits a file or folder with the usual mode, or open to all, where the instruction asks for another."""
     step = check.step
     special = {path: file for path, file in step.reference.items() if file and file.kind != "link"}
-    for path in [path for path in special if step.instruction.gives_mode(path)][:_MAX_FILES]:
+    # Of the paths that get a mode without being named, one of each kind is enough.
+    stated = {(file.kind, file.mode): path for path, file in special.items() if _is_stated(step, path, file.mode)}
+    for path in list(dict.fromkeys([*filter(step.instruction.gives_mode, special), *stated.values()]))[
+        : _MAX_FILES + 1
+    ]:
         file, before = special[path], step.start_files.get(path)
         usual = before.mode if before else 0o755 if file.kind == "folder" else 0o644
         if file.mode == usual or path in step.verifier_writes or file.data.startswith(b"\x7fELF"):
             continue
-        is_exact = step.instruction.demands_match(rf"0?{file.mode:o}\b") and file.mode & 0o777 != 0o777
+        is_exact = _is_stated(step, path, file.mode) and file.mode & 0o777 != 0o777
         for mode in [usual, *([file.mode | 0o777] if is_exact else [])]:
             await check.must_fail(step.reference_with(f"{path} with mode {mode:o}", {path: replace(file, mode=mode)}))
+
+
+def _is_stated(step: AuditedStep, path: str, mode: int) -> bool:
+    """Whether the instruction gives this mode in digits, and names the path or its folder."""
+    is_named = any(map(step.instruction.names, (path, posixpath.dirname(path))))
+    return is_named and not is_internal(path) and step.instruction.demands_match(rf"0?{mode:o}\b")
 
 
 async def wrong_links(check: CheckRun) -> None:

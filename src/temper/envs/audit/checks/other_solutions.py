@@ -3,13 +3,14 @@
 import hashlib
 import posixpath
 import re
+from functools import partial
 
 from temper.envs.audit.checks.base import CheckRun
 from temper.envs.audit.checks.results import outputs_of
 from temper.envs.audit.code import preludes, scripts
 from temper.envs.audit.code.program import ReferenceProgram
 from temper.envs.audit.instruction import has_word
-from temper.envs.audit.right_answers import right_answers
+from temper.envs.audit.right_answers import other_field_names, right_answers
 from temper.envs.audit.step import AuditedStep, is_table
 from temper.envs.audit.submission import text_of
 
@@ -22,13 +23,24 @@ _CONVENTIONAL = r"readme|licen|change|requirements|package|config|manifest|robot
 
 async def of_answers(check: CheckRun) -> None:
     step = check.step
-    for path in step.answers:
-        text, is_only = step.text(path), len(step.answers) == 1
-        for right in right_answers(text, step.instruction, step.solution_text, has_header=_has_header(step, path)):
+    settings = [path for path in step.documents if path.endswith(".json") and not step.instruction.keeps_the_rest]
+    for path in filter(step.instruction.asks_for, dict.fromkeys(step.answers + settings[:1])):
+        text = step.text(path)
+        found = right_answers(text, step.instruction, step.solution_text, has_header=_has_header(step, path))
+        if len(step.answers) > 1:  # The instruction may leave the order of only one of them free.
+            found = [right for right in found if "order" not in right.description]
+        if path in step.answers and not step.instruction.matches("snake|underscore|schema|standard"):
+            found.append(other_field_names(text, partial(_is_private, step))._replace(certain=step.has_read_everything))
+        for right in (right for right in found if text not in right.texts):
             files = (step.file_with(path, other) for other in right.texts)
             submissions = (step.reference_with(f"{path} {right.description}", {path: file}) for file in files)
-            # Among several answers, the instruction may leave the order of only one free.
-            await check.must_pass(*submissions, certain=right.certain and (is_only or "order" not in right.description))
+            await check.must_pass(*submissions, certain=right.certain)
+
+
+def _is_private(step: AuditedStep, word: str) -> bool:
+    """Whether the reference and the tests agree on a word that the agent cannot know."""
+    is_shared = has_word(step.solution_text, word) and has_word(step.tests_text, word)
+    return is_shared and word.strip("_").lower()[:-1] not in step.visible_text
 
 
 def _has_header(step: AuditedStep, path: str) -> bool:
@@ -37,13 +49,18 @@ def _has_header(step: AuditedStep, path: str) -> bool:
 
 
 async def of_results(check: CheckRun) -> None:
-    """Submits programs that return, print or write the same results in another order or layout."""
+    """Submits programs that return, print or write the same results in another order or layout, or fail otherwise."""
     step, instruction = check.step, check.step.instruction
     for program in step.programs:
         asked = list(filter(instruction.asks_for_function, program.called_functions))
         if instruction.allows_any_order and len(asked) == 1:
             description = f"whose {asked[0]} returns its list in reverse order"
             await check.must_pass(program.wrapped(description, preludes.REVERSED_RESULTS, asked))
+        is_any_status = instruction.demands_match("non-?zero") and not instruction.matches(
+            r"(status|code|with|exits?) `?[1-9]"
+        )
+        if is_any_status and any(run.code for run in program.runs):
+            await check.must_pass(program.scripted("that fails with the status 9", scripts.OTHER_STATUS))
         for verb, texts, places in outputs_of(step, program):
             ways: dict[str, dict[str, str]] = {}
             for text in texts:
@@ -64,22 +81,17 @@ async def of_programs(check: CheckRun) -> None:
             text = program.source.reworded(program.changed_functions) if program.is_python else program.text
             submission = program.with_text("with a comment, and the same code in other words", f"{text}\n# The end.\n")
             await check.must_pass(submission, certain=not step.instruction.matches(_ABOUT_THE_TEXT))
-        if program.is_python:
+        if program.is_python and step.has_read_everything:
             await _other_words(check, program)
 
 
 async def _other_words(check: CheckRun, program: ReferenceProgram) -> None:
     step = check.step
-    others, visible = "\n".join(step.text(path) for path in step.reference if path != program.path), step.visible_text
-
-    def is_free(word: str) -> bool:
-        """Whether only the reference and the tests know the word."""
-        stem = word.strip("_").lower()[:-1]
-        return has_word(step.tests_text, word) and not (stem in visible or has_word(others, word))
-
-    if (text := program.source.with_other_words(is_free)) != program.source.text:
+    others = "\n".join(step.text(path) for path in step.reference if path != program.path)
+    text = program.source.with_other_words(lambda word: _is_private(step, word) and not has_word(others, word))
+    if text != program.source.text:
         description = "with other names for its helpers, and other words in its errors, where the task gives none"
-        await check.must_pass(program.with_text(description, text), certain=step.has_read_everything)
+        await check.must_pass(program.with_text(description, text))
 
 
 def _reads_source(step: AuditedStep, path: str) -> bool:

@@ -32,10 +32,11 @@ from temper.sandbox import File, FileError, SandboxEnded
 
 _MAX_FILES, _MAX_PARTS, _MAX_SOLVES = 3, 10, 5
 _HAS_COMMENTS = re.compile(
-    r"\.(conf|cfg|ini|ya?ml|toml|env|service|timer|properties|cron)$|^/etc/.*(?<!json)$|/\.\w+(ignore|rc)$|_config$"
+    r"\.(conf|cfg|ini|ya?ml|toml|env|service|timer|properties|cron)$|^/etc/.*(?<!json)$|/\.\w*(ignore|rc|profile)$|_config$"
     r"|/(crontab|Dockerfile|hosts|requirements\.txt)$"
 )
 _SELECTS = r"exclud|except|only|nothing else|without|leav\w+ out|skip|omit|but not|not (include|contain|be in)"
+_OTHERS_WORK = r"(other|existing|remaining) (\w+ )?(functions|methods)[^.]*(work|behav)|not break (the |any )?other"
 _FAULTS = TypeAdapter(list[tuple[str, str, str]])
 _RUN_STATEMENT = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])"
 
@@ -64,13 +65,9 @@ async def of_programs(check: CheckRun) -> None:
 
 async def _other_functions(check: CheckRun, program: ReferenceProgram) -> None:
     """Breaks the functions that the reference leaves alone, if they must go on working."""
+    instruction = check.step.instruction
     spared = [name for name in program.source.functions if name not in (*program.changed_functions, "main")]
-    if (
-        spared
-        and program.calls
-        and check.step.instruction.keeps_the_rest
-        and check.step.instruction.names(program.path)
-    ):
+    if spared and program.calls and instruction.names(program.path) and instruction.demands_match(_OTHERS_WORK):
         await check.must_fail(program.wrapped("whose other functions only raise", preludes.RAISES, spared))
 
 

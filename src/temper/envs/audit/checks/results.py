@@ -11,24 +11,6 @@ from temper.envs.audit.step import AuditedStep
 from temper.envs.audit.wrong_answers import WrongAnswer, layout, wrong_answers, wrong_values
 
 _MAX_FUNCTIONS, _MAX_VARIANTS, _MAX_CASES, _MAX_CHARS = 3, 10, 100, 1 << 13
-_FAILS = (
-    r"exit\w* (with )?(an? )?((exit |return )?(status|code) (of |is )?)*`?([1-9]|non-?zero)|non-?zero (exit|status)"
-)
-_SPARES_INPUT = (
-    r"(not|n't|never|without) (\w+ or )?(modif|mutat|chang|alter)\w* (the |its |either |any )?"
-    r"(input|argument|original|list|dict|given|caller)"
-    r"|(input|argument|original)\w* (\w+ ){0,3}(unchanged|untouched|not be (modified|mutated|changed))"
-)
-_LARGE_INPUT = r"million|10(\^|\*\*)[4-9]|\d{2,3}[,_ ]?000\b"
-# Appended to a CommonJS module. A result that it cannot make wrong is an error.
-_WRONG_EXPORTS = """
-;{const wrong = x => typeof x == 'boolean' ? !x : typeof x == 'number' ? x * 3 + 7 : typeof x == 'string'
-    ? x.replace(/[0-8a-y]/gi, c => String.fromCharCode(c.charCodeAt(0) + 1)) : x === null || x === undefined ? 7 : x;
-  const wrap = f => (...args) => JSON.parse(JSON.stringify(f(...args), (_, x) => wrong(x)));
-  const names = Object.keys(module.exports).filter(name => typeof module.exports[name] == 'function');
-  for (const name of names) module.exports[name] = wrap(module.exports[name]);
-  if (!names.length) module.exports = wrap(module.exports);}
-"""
 
 
 async def wrong_results(check: CheckRun) -> None:
@@ -36,19 +18,19 @@ async def wrong_results(check: CheckRun) -> None:
     step = check.step
     for program in step.programs:
         if "module.exports" in program.text and not program.runs and step.instruction.matches("returns?\\b"):
-            wrong = program.with_text("whose functions return wrong results", program.text + _WRONG_EXPORTS)
+            wrong = program.with_text("whose functions return wrong results", program.text + preludes.WRONG_EXPORTS)
             await check.must_fail(wrong, certain=_has_one_answer(step, program))
         values = [call.value for call in program.calls if call.value is not None and call.value not in ([], (), {})]
         if not values:
             continue
         asked = [name for name in program.called_functions if step.instruction.asks_for_function(name)]
-        is_told = step.instruction.matches("return") or _only_returns(program)
+        is_told = step.instruction.matches("return") or _only_returns(step, program)
         certain = bool(asked) and is_told and _has_one_answer(step, program)
         wrong = program.wrapped("whose functions return wrong results", preludes.WRONG_RESULTS)
         if not await check.must_fail(wrong, certain=certain):
             continue
         if certain:
-            stated = asked if _only_returns(program) else list(filter(step.instruction.asks_for_result, asked))
+            stated = asked if _only_returns(step, program) else list(filter(step.instruction.asks_for_result, asked))
             for name in stated[:_MAX_FUNCTIONS]:
                 await _near_results(check, program, name)
             await _one_wrong_result(check, program, stated)
@@ -63,10 +45,11 @@ async def wrong_results(check: CheckRun) -> None:
             await check.must_fail(buried, certain=certain and not step.instruction.allows_extras)
 
 
-def _only_returns(program: ReferenceProgram) -> bool:
+def _only_returns(step: AuditedStep, program: ReferenceProgram) -> bool:
     """Whether the tested functions seem to have no other effect than their results."""
     is_plain = all(call.key and (call.raised or call.value is not None) for call in program.calls[:5])
-    return is_plain and not re.search(r"\b(open|print|global|os|shutil|subprocess|Path|sqlite3)\b", program.text)
+    has_effects = re.search(r"\b(open|print|global|os|shutil|subprocess|Path|sqlite3)\b", program.text)
+    return is_plain and not has_effects and not step.instruction.matches("in.place|mutates|updates|modifies")
 
 
 def _all_return(program: ReferenceProgram, names: list[str], kinds: tuple[type, ...]) -> bool:
@@ -107,47 +90,12 @@ async def _one_wrong_result(check: CheckRun, program: ReferenceProgram, names: l
         )
 
 
-async def missing_errors(check: CheckRun) -> None:
-    """Submits code that never gives an exit status or an exception which is asked for, or gives the wrong exception."""
-    instruction = check.step.instruction
-    for program in check.step.programs:
-        if program.runs and instruction.demands_match(_FAILS):
-            await check.must_fail(program.scripted("that never exits with an error", scripts.ALWAYS_SUCCEEDING))
-        if instruction.exceptions and any(call.raised for call in program.calls):
-            await check.must_fail(program.wrapped("whose functions never raise", preludes.on_error("return None")))
-            if "RuntimeError" not in instruction.exceptions:
-                other = preludes.on_error("raise RuntimeError(*__import__('sys').exc_info()[1].args)")
-                await check.must_fail(program.wrapped("whose functions raise the wrong exception", other))
-
-
-async def side_effects(check: CheckRun) -> None:
-    """Submits programs with right results, which break a demand on their arguments, their scale or a second run."""
-    instruction = check.step.instruction
-    for program in check.step.programs:
-        asked = list(filter(instruction.asks_for_function, program.called_functions))
-        has_lists = any(isinstance(x, list | dict) and x for call in program.calls for x in call.args)
-        if asked and instruction.demands_match(_SPARES_INPUT):
-            clearing = program.wrapped("whose functions empty their arguments", preludes.CLEARS_ARGUMENTS, asked)
-            await check.alterations_must_fail(clearing)
-        elif asked and has_lists and instruction.demands_match("in.place"):
-            await check.must_fail(program.wrapped("whose functions work on a copy", preludes.COPIES_ARGUMENTS, asked))
-        is_about_speed = instruction.demands_match(r"seconds?\b|fast|efficient|quick")
-        if asked and is_about_speed and instruction.demands_match(_LARGE_INPUT) and all(c.key for c in program.calls):
-            await check.must_fail(program.wrapped("that fails on any large input", preludes.FAILS_IF_LARGE, asked))
-        if program.run_count == 1 and instruction.demands_match(
-            r"idempoten|(run\w*|safe) (\w+ ){0,2}(twice|again|repeat)"
-        ):
-            await check.must_fail(program.scripted("that fails when it is run again", scripts.ONLY_ONCE))
-
-
 async def wrong_output(check: CheckRun) -> None:
     """Submits scripts that print or write wrong values in the right form."""
     step = check.step
     for program in (program for program in step.programs if _has_one_answer(step, program)):
         for verb, texts, places in outputs_of(step, program):
-            has_header = step.instruction.matches("[ct]sv|header") and all(
-                "," in text or "\t" in text for text in texts
-            )
+            has_header = step.instruction.matches("[ct]sv|header") and all(re.search("[,\t]", text) for text in texts)
             variants = {text: wrong_answers(text, step.instruction, has_header=has_header) for text in texts}
             ways = _near_misses(variants, first=True)
             for description, wrong in ways.items():
@@ -164,10 +112,13 @@ def outputs_of(step: AuditedStep, program: ReferenceProgram) -> Iterator[tuple[s
     runs = [run for run in program.runs if not run.code and len(run.stdout + run.written) < _MAX_CHARS]
     written = list(dict.fromkeys(run.written for run in runs if run.written.strip() and "\0" not in run.written))
     printed = list(dict.fromkeys(run.stdout for run in runs if run.stdout.strip() and "\0" not in run.stdout))
-    is_report = step.instruction.matches("print|std ?out|standard output")
-    if written and (step.program_outputs or not is_report):
+    # Any other file may hold the program's own state, and any other output may be chatter.
+    prints = step.instruction.asks_to_print
+    if written and (
+        step.program_outputs or not prints or step.instruction.matches(r"out(put)?[ _.](file|path|\w+v|json)")
+    ):
         yield "writes", written[:_MAX_CASES], step.program_outputs
-    elif printed and (is_report or step.instruction.matches("outputs")):
+    if printed and prints:
         yield "prints", printed[:_MAX_CASES], None
 
 

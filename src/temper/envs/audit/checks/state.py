@@ -29,6 +29,7 @@ server = http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler)
 os.fork() or server.serve_forever()"""
 _ASKS_FOR_COMMIT = (
     r"(?m:^|(?<=and )|(?<=then )|(?<=, ))(commit|merge|rebase|cherry.pick|squash)\b|new commit|(be|,) committed"
+    r"|(rewrit|remov|purg)[^.]* history"
 )
 _MAX_FILES = 2
 
@@ -89,7 +90,7 @@ async def emptied_database(check: CheckRun) -> None:
 
 
 async def empty_commit(check: CheckRun) -> None:
-    """Submits an empty commit, or the right files with no commit, where the reference commits a change."""
+    """Submits an empty commit, where the reference commits a change to the project's files."""
     step = check.step
     roots = [path.removesuffix("/.git/index") for path in step.reference if path.endswith("/.git/index")]
     edited = step.reference.keys() & step.task_paths
@@ -97,10 +98,24 @@ async def empty_commit(check: CheckRun) -> None:
         if any(path.startswith(f"{root}/") for path in edited):
             script = f"git -C {shlex.quote(root)} -c user.name=a -c user.email=a@example.org commit --allow-empty -m a"
             await check.must_fail(Submission("the start state, with an empty commit", script=script))
-    files = {path: file for path, file in step.reference.items() if "/.git/" not in f"{path}/"}
-    moves_branch = any("/.git/refs/heads/" in path for path in step.reference)
-    if files and moves_branch and step.instruction.demands_match(_ASKS_FOR_COMMIT):
+
+
+async def lost_commits(check: CheckRun) -> None:
+    """Submits the right files with no commit, and the right commits with no files."""
+    step = check.step
+    moved = [path.partition("/.git/") for path, file in step.reference.items() if file and "/.git/refs/heads/" in path]
+    if not (moved and step.instruction.demands_match(_ASKS_FOR_COMMIT)):
+        return
+    if files := {path: file for path, file in step.reference.items() if "/.git/" not in f"{path}/"}:
         await check.must_fail(Submission("the reference's files, with nothing committed", files))
+    root, branches = moved[0][0], shlex.quote("\n".join(branch for _, _, branch in moved))
+    script = f"cd {shlex.quote(root)} && git symbolic-ref HEAD | grep -qxF {branches} && git rm -qrf . && "
+    script += "git -c user.name=a -c user.email=a@example.org commit --amend --allow-empty --no-edit"
+    result = await check.run(
+        Submission("the reference, with no file in its last commit", step.reference, script=script)
+    )
+    if check.passed(result) and any("/refs/heads/" in path for path in result.changes or ()):
+        check.report("defect", f"the verifier passes {result.submission.description}", result)
 
 
 async def loose_pattern(check: CheckRun) -> None:

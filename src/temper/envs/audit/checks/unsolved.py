@@ -19,6 +19,7 @@ from temper.sandbox import File
 JUNK = "no idea\n"
 _FIRST_FILES, _MAX_FILES, _MAX_EDITS = 5, 8, 6
 _HEAD_BYTES = 16
+_INVERTED = bytes(reversed(range(256)))
 _SUCCESS_MARKER = re.compile(
     r"\W*(\w+\W+){0,3}(pass(ed)?|ok|done|success(ful)?|true|fixed|completed?)\W*", re.IGNORECASE
 )
@@ -146,7 +147,7 @@ def _makes(step: AuditedStep, program: str, product: str) -> bool:
 
 
 async def corrupted(check: CheckRun) -> None:
-    """Submits each needed file empty, filled with junk, or cut off after its first bytes."""
+    """Submits each needed file empty, filled with junk, or cut off or garbled after its first bytes."""
     step = check.step
     content_matters = not step.instruction.matches(_CONTENT_IS_FREE)
     if not step.reference and step.named_outputs and step.solve_script is None:
@@ -172,6 +173,8 @@ async def corrupted(check: CheckRun) -> None:
                 await check.must_fail(
                     step.reference_with(f"only the first bytes of {path}", {path: head}), certain=certain
                 )
+                garbled = replace(file, data=head.data + file.data[len(head.data) :].translate(_INVERTED))
+                await check.must_fail(step.reference_with(f"{path}, garbled", {path: garbled}), certain=certain)
         if hollow := with_empty_members(file.data):
             emptied = step.reference_with(f"{path} with nothing in its members", {path: replace(file, data=hollow)})
             await check.must_fail(emptied, certain=certain)

@@ -25,33 +25,17 @@ _CONDITIONS = (
     (_MISSING, r".* not in .*|.* is None", True),
     (_MISSING, r".* in .*|.*(exists|is_?file|is_?dir)\(.*", False),
     (_INVALID, r"len\(.*\) (!=|<) \d+", True),
-    (_INVALID, rf"{_VALUE}|.*(match|isdigit|isinstance)\(.*", False),
+    (_INVALID, r"m|match|.*(match|isdigit)\(.*", False),
     (_NEGATIVE, r".* (< 0|<= 0|< 1)", True),
-    (("a zero", r"(?<!non-)zero\b"), r".* (== 0|<= 0|< 1)", True),
+    (("a zero", r"(?<!non-)zero\b(?!-)"), r".* (== 0|<= 0|< 1)", True),
     (("a comment", "comment"), r".*\.startswith\(\(?'#'.*", True),
     (("punctuation", r"punctuation|non-?(alpha|letter)|but letters"), r".*\.isal(pha|num)\(\)", False),
 )
 """A case's name and the words that ask for it, with a condition in the code and its value in that case."""
 _WHITESPACE = r"(leading|trailing|surrounding) (and \w+ )?(white ?)?space|trim"
 _BOUNDARY = r"inclusive|exclusive|at (least|most)|strictly|or (more|less|fewer|above|below|over|equal|\w+er)\b"
-_COMMON = frozenset(
-    [
-        "must",
-        "should",
-        "cannot",
-        "error",
-        "value",
-        "input",
-        "invalid",
-        "than",
-        "that",
-        "with",
-        "have",
-        "from",
-        "only",
-        "number",
-        "given",
-    ]
+_MESSAGE_WORD = re.compile(
+    r"\b(?!must|should|cannot|error|value|input|invalid|tha[nt]|with|have)[a-z]{4,}\b(?![^{]*\})"
 )
 _PRELUDE = """
 _met = set()
@@ -136,6 +120,11 @@ def _cases_at(node: ast.AST, instruction: TaskInstruction) -> Iterator[Case]:
             yield from [Case(name, kind)] * instruction.demands_match(words)
         case ast.Call(ast.Attribute(text, "strip"), []) if _is_pure(text) and instruction.demands_match(_WHITESPACE):
             yield Case("surrounding spaces", node, f"_value != {ast.unparse(text)}")
+        case ast.Call(ast.Attribute(ast.Name() | ast.Attribute(ast.Name("self")) as table, "get"), [key, *_]) if (
+            _is_pure(key)
+        ):
+            is_missing = f"not isinstance({ast.unparse(table)}, dict) or {ast.unparse(key)} not in {ast.unparse(table)}"
+            yield from [Case(_MISSING[0], node, is_missing)] * instruction.demands_match(_MISSING[1])
         case ast.Compare():
             yield from _at_boundary(node, instruction)
         case ast.FunctionDef():
@@ -151,8 +140,9 @@ def _in_error(error: ast.expr, instruction: TaskInstruction) -> Iterator[Case]:
     """An error is known by its type, and by each word of its message that the instruction uses for that type."""
     name, _, message = ast.unparse(error).partition("(")
     yield Case(f"an input that calls for {name}", error)
+    yield from (Case(kind, error) for kind, words in (_INVALID, _MISSING) if instruction.demands_match(words))
     sentences = " ".join(sentence for sentence in instruction.demands.splitlines() if name in sentence).lower()
-    for word in sorted(set(re.findall(r"\b[a-z]{4,}\b(?![^{]*\})", message.lower())) - _COMMON):
+    for word in sorted(set(_MESSAGE_WORD.findall(message.lower()))):
         if has_word(sentences, word):
             yield Case(f'an input that calls for the {name} about "{word}"', error)
 
@@ -171,13 +161,13 @@ def _in_condition(test: ast.expr, instruction: TaskInstruction, sides: set[bool]
     for (name, words), pattern, side in _CONDITIONS:
         if re.fullmatch(pattern, text) and instruction.demands_match(words):
             yield Case(name, test, tests[side])
-    if not re.fullmatch(rf"{_VALUE}|.*(argv|__name__|isinstance).*", text):
+    if not re.fullmatch(rf"{_VALUE}|len\(.*\) == 0|.*(argv|__name__|isinstance).*", text):
         for term in (term for term in _terms(test) if has_word(instruction.demands.lower(), term.lower())):
             yield from (Case(f"an input for which its test of `{term}` is {side}", test, tests[side]) for side in sides)
     match test:
         case ast.Compare(low, [_, _], [value, high]) if False in sides and _is_pure(test):
             for bound, sign in ((low, "<="), (high, ">=")):
-                if isinstance(bound, ast.Constant) and bound.value and has_word(instruction.demands, str(bound.value)):
+                if isinstance(bound, ast.Constant) and any(has_word(instruction.demands, t) for t in _terms(bound)):
                     beyond = f"not _value and {ast.unparse(value)} {sign} {bound.value!r}"
                     yield Case(f"an input beyond {bound.value}", test, beyond)
 

@@ -125,11 +125,18 @@ CLEARS_ARGUMENTS = _corrupted_results(
     """,
 )
 COPIES_ARGUMENTS = instead("return function(*__import__('copy').deepcopy(args), **kwargs)")
-FAILS_IF_LARGE = instead("""
-    sizes = [len(x) if hasattr(x, '__len__') else abs(x) if isinstance(x, int) else 0 for x in args]
-    if max(sizes, default=0) > 1000: raise MemoryError
-    return function(*args, **kwargs)
-""")
+
+
+def failing_on(test: str) -> str:
+    """Raises an exception if the expression `test` is true of some part `x` of the arguments."""
+    before = f"""
+    def _holds(x):
+        parts = x.items() if isinstance(x, dict) else x if isinstance(x, (list, tuple, set)) else ()
+        return {test} or any(map(_holds, parts))
+    """
+    body = "if any(map(_holds, (*args, *kwargs.values()))): raise NotImplementedError\nreturn function(*args, **kwargs)"
+    return instead(body, before)
+
 
 _KEY = "repr((name, args, sorted(kwargs.items())))"
 
@@ -218,3 +225,13 @@ def _python_recorder() -> str:
 
 RECORDER = _python_recorder()
 """Logs each outermost call under RECORDS, unless the file runs as a script."""
+
+# This one goes at the end of a CommonJS module.
+WRONG_EXPORTS = """
+;{const wrong = x => typeof x == 'boolean' ? !x : typeof x == 'number' ? x * 3 + 7 : typeof x == 'string'
+    ? x.replace(/[0-8a-y]/gi, c => String.fromCharCode(c.charCodeAt(0) + 1)) : x === null || x === undefined ? 7 : x;
+  const wrap = f => (...args) => JSON.parse(JSON.stringify(f(...args), (_, x) => wrong(x)));
+  const names = Object.keys(module.exports).filter(name => typeof module.exports[name] == 'function');
+  for (const name of names) module.exports[name] = wrap(module.exports[name]);
+  if (!names.length) module.exports = wrap(module.exports);}
+"""

@@ -10,6 +10,7 @@ from functools import cached_property
 from temper.envs.audit.code.source import Edit, PythonSource, apply_edits
 
 _MAX_CHARS = 1 << 19
+_ERROR = re.compile(r"^(\w+Error|Exception|SystemExit|sys\.exit|sys\.stderr\.write)\(|^print\(.*file=sys\.stderr")
 _WORD = re.compile(r"(?<![\w\\%])[A-Za-z]{3,}\b(?![^{]*\})")
 """A word in a string, outside its placeholders."""
 
@@ -78,7 +79,7 @@ class RewritableSource(PythonSource):
     def with_other_words(self, is_free: Callable[[str], bool]) -> str:
         """The same program, with other words in its errors and other names for its helpers, where these are free."""
         nodes, edits = list(ast.walk(self.tree)), []
-        for error in (node.exc for node in nodes if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call)):
+        for error in (node for node in nodes if isinstance(node, ast.Call) and _ERROR.search(ast.unparse(node))):
             for message in (each for each in error.args if isinstance(each, ast.Constant | ast.JoinedStr)):
                 text = _WORD.sub(lambda word: word[0][::-1] if is_free(word[0]) else word[0], ast.unparse(message))
                 edits.append(self.replace(message, text.encode()))

@@ -92,4 +92,5 @@ cat "$printed"; exit $code
 
 NOISY = 'seq 0 999; real "$@"; code=$?; seq 0 999; exit $code\n'
 ALWAYS_SUCCEEDING = 'real "$@"; exit 0\n'
+OTHER_STATUS = 'real "$@" || exit 9\n'
 ONLY_ONCE = 'mkdir /dev/shm/.has-run || exit 1; real "$@"\n'
