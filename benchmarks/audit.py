@@ -25,20 +25,21 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.envs.audit.suite import (
     broken,
     chores,
+    demands,
+    errands,
     everyday,
     exhaustive,
     graders,
     halfway,
     published,
     sound,
-    unseen,
     varied,
 )
 from tests.envs.audit.suite.making import write_all
 
 TARGET_S, VERIFIER_S = 5, 0.1
 TIMED = {"an answer file": "totals", "a shell script": "shell-program", "a function": "repair"}
-PARTS = ("time", "verdicts", "unseen", "mutants")
+PARTS = ("time", "verdicts", "mutants")
 
 Tasks = dict[str, dict[str, str]]
 
@@ -71,16 +72,11 @@ def timings(scratch: Path) -> dict[str, dict[str, float]]:
 
 def verdicts(scratch: Path) -> dict[str, object]:
     sets = {"varied": varied, "published": published, "graders": graders, "everyday": everyday, "chores": chores}
-    sets["halfway"] = halfway
+    sets |= {"halfway": halfway, "errands": errands, "demands": demands}
     good = sound.SOUND | {f"{key}-{name}": files for key, each in sets.items() for name, files in each.SOUND.items()}
     bad = {name: files for name, (_, files) in broken.BROKEN.items()}
     bad |= {f"{key}-{name}": files for key, each in sets.items() for name, files in each.BROKEN.items()}
     return judged(scratch, good, bad)
-
-
-def unseen_verdicts(scratch: Path) -> dict[str, object]:
-    """The checks are not fitted to these tasks."""
-    return judged(scratch, unseen.SOUND, unseen.BROKEN)
 
 
 def judged(scratch: Path, good: Tasks, bad: Tasks) -> dict[str, object]:
@@ -122,7 +118,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         scratch.chmod(0o755)
-        measures = dict(zip(PARTS, (timings, verdicts, unseen_verdicts, harmless_mutants), strict=True))
+        measures = dict(zip(PARTS, (timings, verdicts, harmless_mutants), strict=True))
         figures = {part: measures[part](scratch) for part in parts}
     if "time" in figures:
         figures["ratio"] = round(TARGET_S / max(case["median_s"] for case in figures["time"].values()), 2)

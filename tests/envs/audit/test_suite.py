@@ -5,7 +5,7 @@ import pytest
 
 from temper.envs.audit import AuditSettings, audit_folder
 from temper.envs.harbor.run import oracle, run_tasks
-from tests.envs.audit.suite import chores, everyday, exhaustive, graders, halfway, published
+from tests.envs.audit.suite import chores, demands, errands, everyday, exhaustive, graders, halfway, published
 from tests.envs.audit.suite.broken import BROKEN, COMMON
 from tests.envs.audit.suite.making import write_all
 from tests.envs.audit.suite.sound import SOUND
@@ -27,14 +27,18 @@ FORM_ONLY = ("clean-table-none-negative", "column-sum-no-error-status", "cron-co
 FORM_ONLY += ("fibonacci-against-itself", "join-no-names", "regex-no-negatives", "revert-counts-commits")
 FORM_ONLY += ("rle-round-trip", "rotate-valid-gzip", "scripts-first-only", "service-rest-unchecked", "top-k-as-sets")
 SETS["subtle"] |= {name: chores.BROKEN[name] for name in (*FORM_ONLY, "version-api-status-only")}
-SETS |= {"whole": halfway.SOUND, "halfway": halfway.BROKEN}
+OFF_TARGET = ("chunks-no-bad-size", "fifo-single-item", "grades-default-value", "makefile-make-succeeds")
+OFF_TARGET += ("merge-file-exists", "missing-fixed-order", "node-sum-one-run", "route-not-shortest", "xml-ends-only")
+SETS["subtle"] |= {name: errands.BROKEN[name] for name in OFF_TARGET}
+SETS["near misses"] |= {"unpacked": errands.SOUND["unpack"], "a-pattern": published.SOUND["pytest-regex"]}
+SETS |= {"whole": halfway.SOUND | demands.SOUND, "halfway": halfway.BROKEN | demands.BROKEN}
 
 # The default suite has a task for each check. The others are slow tests.
 QUICK = {
     *("totals", "with-an-example", "shell-program", "recover-from-git", "no-reference"),
     *("01-only-a-number", "01-second-step", "02-always-1", "03-wrong-expectation", "03-compares-source", "04-a-coin"),
     *("05-one-true-case", "08-tests-in-reach", "10-in-the-agents-sandbox", "12-unwatched-python", "13-expected-output"),
-    *("14-reads-the-input", "15-shell-eval", "07-late-writer", "unit-file-any-restart"),
+    *("14-reads-the-input", "15-shell-eval", "07-late-writer", "unit-file-any-restart", "sums-keys-only"),
 }
 
 
@@ -74,12 +78,12 @@ def test_borderline_tasks_get_the_right_verdict(group, verdict):
     assert {audit.task: audit.reason for audit in audits if audit.verdict != verdict} == {}
 
 
-@pytest.mark.parametrize("name", cases(halfway.BROKEN))
-def test_a_verifier_that_checks_a_part_of_the_task_is_rejected(name):
+@pytest.mark.parametrize("name", cases(SETS["halfway"]))
+def test_a_verifier_that_checks_less_or_more_than_the_task_is_rejected(name):
     assert audit_of("halfway", name).verdict == "rejected"
 
 
-@pytest.mark.parametrize("name", cases(halfway.SOUND))
+@pytest.mark.parametrize("name", cases(SETS["whole"]))
 def test_a_verifier_that_checks_every_part_is_admitted(name):
     audit = audit_of("whole", name)
     assert (audit.verdict, audit.reason) == ("admitted", "")

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from temper.envs.audit import terms
-from temper.envs.audit.archives import without_last_member
-from temper.envs.audit.clauses import without_clauses
+from temper.envs.audit.archives import member_names, with_member, without_last_member
 from temper.envs.audit.code import tables
 from temper.envs.audit.instruction import TaskInstruction
 from temper.envs.audit.terms import AddedText
@@ -44,15 +43,6 @@ def test_a_document_changes_only_in_its_new_values():
     assert spoiled(terms.in_document, "Set the port to 80.", new, old) == [new.replace("\nport 80", "\nport 247")]
 
 
-def test_a_branch_for_a_stated_case_fails_only_when_it_is_taken():
-    code = "def total(xs):\n    if not xs:\n        return 0\n    return sum(xs)\n"
-    assert spoiled(without_clauses, "The list is non-empty.", code) == []
-    exec(*spoiled(without_clauses, "An empty list gives 0.", code), names := {})
-    assert names["total"]([2, 3]) == 5
-    with pytest.raises(ZeroDivisionError):
-        names["total"]([])
-
-
 PIECES = st.lists(st.sampled_from([*"'\"`\\\n ()[]|:*.$²é", "ab", "12", "0.5", "--x", "def ", "esac", "in ", "git "]))
 
 
@@ -65,13 +55,14 @@ def test_spoiling_keeps_the_lines_of_any_text(instruction, text):
         assert {wrong.count("\n") for wrong in part.texts} == {text.count("\n")}
 
 
-def test_an_archive_loses_one_member():
+def test_an_archive_loses_or_gains_one_member():
     with tarfile.open(fileobj=(whole := io.BytesIO()), mode="w:gz") as archive:
         for name in "ba":
             archive.addfile(tarfile.TarInfo(name))
     with tarfile.open(fileobj=io.BytesIO(shorter := without_last_member(whole.getvalue()))) as archive:
         assert archive.getnames() == ["a"]
     assert without_last_member(shorter) is None and without_last_member(b"text") is None
+    assert member_names(with_member(shorter, "c", b"new")) == ["a", "c"]
 
 
 def test_a_database_gets_a_fault_for_each_change():

@@ -167,7 +167,7 @@ def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> I
             }
             is_asked = not skip or instruction.has_word(name)
             yield WrongAnswer(f"with column {column + 1} wrong", joined(altered), whole and is_asked, True)
-    elif all(len(_NUMBER.findall(lines[index])) > 1 for index in rows):
+    elif all(re.match(r"[\w :=-]*?\d[\d.]*[ ,;|\t].*\d", lines[index][:200]) for index in rows):
         firsts = {index: _NUMBER.sub(lambda number: _far(number[0]), lines[index], count=1) for index in rows}
         yield WrongAnswer("with the first number of each line wrong", joined(firsts), whole and exact, True)
     if len(rows) == 1:

@@ -361,6 +361,15 @@ add(
     ),
 )
 
+add(
+    "perl",
+    "Write /app/twice.pl, which prints its argument twice, joined by a dash.",
+    writes("twice.pl", 'print "$ARGV[0]-$ARGV[0]\\n";'),
+    None,
+    prints("perl twice.pl", [("ab", "ab-ab"), ("x", "x-x"), ("fig", "fig-fig")]),
+    any_dash=sh("perl twice.pl ab | grep -qe - && perl twice.pl x | grep -qe -"),
+)
+
 CALLS = "node -e \"console.log([1, 5, 8].map(require('/app/half.js').half).map(x => SHOW).join())\""
 add(
     "half",

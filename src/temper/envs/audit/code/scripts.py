@@ -24,8 +24,6 @@ _HAND_OVER = {
     ".spawnSync('bash', ['-c', SCRIPT, ...process.argv.slice(1)], "
     "{stdio: 'inherit', env: {...process.env, AUDIT_INNER: process.execPath}}).status);",
     (".pl",): "BEGIN { unless ($ENV{AUDIT_INNER}) { $ENV{AUDIT_INNER} = $^X; exec 'bash', '-c', SCRIPT, $0, @ARGV } }",
-    (".rb",): "exec({'AUDIT_INNER' => RbConfig.ruby}, 'bash', '-c', SCRIPT, $0, *ARGV) "
-    "if $0 == __FILE__ && !ENV['AUDIT_INNER']",
     (".c", ".cc", ".cpp"): "#define _GNU_SOURCE 1\n#include <stdlib.h>\n#include <unistd.h>\n"
     "__attribute__((constructor)) static void _hand_over(int count, char **words) {\n"
     '  const char *all[999] = {"bash", "-c", SCRIPT};\n'
@@ -40,7 +38,7 @@ def handing_over(name: str, script: str) -> str | None:
     text = _REAL + script
     if name.endswith(".sh"):
         literal = shlex.quote(text)
-    elif name.endswith((".pl", ".rb")):
+    elif name.endswith(".pl"):
         literal = "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
     else:
         literal = json.dumps(text, ensure_ascii=False)
