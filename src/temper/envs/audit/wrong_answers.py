@@ -154,8 +154,8 @@ def _wrong_lines(text: str, instruction: TaskInstruction, has_header: bool) -> I
     if len(rows) > 1:
         yield WrongAnswer("without its second half", "\n".join(lines[: rows[len(rows) // 2]]) + "\n", whole, True)
     for index in dict.fromkeys([rows[-1], rows[(len(rows) - 1) // 2], *fields[:_MAX_FIELDS]]):
-        changed = joined({index: _wrong_last_value(lines[index], near)})
-        yield WrongAnswer(f"with line {index + 1} wrong", changed, whole and exact, True)
+        one_off = joined({index: _wrong_last_value(lines[index], near)})
+        yield WrongAnswer(f"with line {index + 1} wrong", one_off, whole and exact, True)
     if skip and instruction.demands_match("header") and all(map(instruction.has_word, re.findall(r"\w+", lines[0]))):
         yield WrongAnswer("with a wrong header", joined({0: shift_letters(lines[0])}), is_near=True)
     if has_header and (separator := next((each for each in ",\t" if each in lines[0]), "")) and '"' not in text:

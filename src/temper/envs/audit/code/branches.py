@@ -41,11 +41,10 @@ _PRELUDE = """
 _met = set()
 def _case(value, number, test):
     if number not in _met and test(value):
-        _met.add(number)
         %s
     return value
 """
-_NOTE = f"__import__('os').makedirs('{RECORDS}/%d' % number, exist_ok=True)"
+_NOTE = f"_met.add(number); __import__('os').makedirs('{RECORDS}/%d' % number, exist_ok=True)"
 
 
 class Case(NamedTuple):
@@ -123,8 +122,8 @@ def _cases_at(node: ast.AST, instruction: TaskInstruction) -> Iterator[Case]:
         case ast.Call(ast.Attribute(ast.Name() | ast.Attribute(ast.Name("self")) as table, "get"), [key, *_]) if (
             _is_pure(key)
         ):
-            is_missing = f"not isinstance({ast.unparse(table)}, dict) or {ast.unparse(key)} not in {ast.unparse(table)}"
-            yield from [Case(_MISSING[0], node, is_missing)] * instruction.demands_match(_MISSING[1])
+            is_absent = f"not isinstance({ast.unparse(table)}, dict) or {ast.unparse(key)} not in {ast.unparse(table)}"
+            yield from [Case(_MISSING[0], node, is_absent)] * instruction.demands_match(_MISSING[1])
         case ast.Compare():
             yield from _at_boundary(node, instruction)
         case ast.FunctionDef():
@@ -169,7 +168,7 @@ def _in_condition(test: ast.expr, instruction: TaskInstruction, sides: set[bool]
             for bound, sign in ((low, "<="), (high, ">=")):
                 if isinstance(bound, ast.Constant) and any(has_word(instruction.demands, t) for t in _terms(bound)):
                     beyond = f"not _value and {ast.unparse(value)} {sign} {bound.value!r}"
-                    yield Case(f"an input beyond {bound.value}", test, beyond)
+                    yield Case(f"an input beyond {bound.value!r}", test, beyond)
 
 
 def _terms(test: ast.expr) -> Iterator[str]:
