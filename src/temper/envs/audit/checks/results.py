@@ -11,6 +11,9 @@ from temper.envs.audit.step import AuditedStep
 from temper.envs.audit.wrong_answers import WrongAnswer, layout, wrong_answers, wrong_values
 
 _MAX_FUNCTIONS, _MAX_VARIANTS, _MAX_CASES, _MAX_CHARS = 3, 10, 100, 1 << 13
+_BY_CHANCE = re.compile(
+    r"\b(u?random|RANDOM|secrets|uuid|shuf\b|time[.(]|(utc)?now\(|today\(|date( ['\"]?[-+]|\))|Date\()"
+)
 
 
 async def wrong_results(check: CheckRun) -> None:
@@ -133,8 +136,7 @@ async def unchanged_argument(check: CheckRun) -> None:
 
 
 def _has_one_answer(step: AuditedStep, program: ReferenceProgram) -> bool:
-    by_chance = re.search(r"\b(random|RANDOM|secrets|uuid\w*|urandom|shuf|time\(|now\(|today\(|date \+)", program.text)
-    return not by_chance and not step.instruction.is_open_ended
+    return not _BY_CHANCE.search(program.text) and not step.instruction.is_open_ended
 
 
 def _near_misses(variants: Mapping[str, list[WrongAnswer]], *, first: bool = False) -> dict[str, dict[str, str]]:

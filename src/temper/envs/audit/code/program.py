@@ -1,6 +1,7 @@
 """A program that the reference solution writes or changes, and the submissions that are variants of it."""
 
 import json
+import posixpath
 import re
 import shlex
 from collections.abc import Collection
@@ -77,7 +78,8 @@ class ReferenceProgram:
         return self.with_text(description, self.source.wrapped(code) if self.is_python else self.with_prelude(code))
 
     def _handing_over(self, script: str) -> str | None:
-        return scripts.handing_over(".py" if self.is_python else ".sh" if self.is_shell else self.path, script)
+        language = ".py" if self.is_python else ".sh" if self.is_shell else posixpath.splitext(self.path)[1]
+        return scripts.handing_over(self.path, language, script)
 
     def with_text(self, description: str, text: str) -> Submission:
         """The reference solution with `text` in place of this program."""

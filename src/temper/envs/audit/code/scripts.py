@@ -4,6 +4,7 @@ A line at the top of the program hands over to the script, in which `real "$@"` 
 """
 
 import json
+import posixpath
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -11,10 +12,10 @@ from temper.envs.audit.code.cases import ScriptRun
 from temper.envs.audit.code.preludes import ALTERED, RECORDS
 
 _REAL = 'real() { "$AUDIT_INNER" "$0" "$@"; }\n'
-# By the ends of a file's name. AUDIT_INNER holds the interpreter, and tells the program that the script has run it.
+# By extension. AUDIT_INNER holds the interpreter, and tells the program that the script has run it.
 _HAND_OVER = {
     (".py",): "import os as _os, sys as _sys\n"
-    "if __name__ == '__main__' and _os.path.basename(_sys.argv[0]) == _os.path.basename(__file__)"
+    "if __name__ == '__main__' and _os.path.basename(_sys.argv[0]) == NAME"
     " and 'AUDIT_INNER' not in _os.environ:\n"
     "    _env = dict(_os.environ, AUDIT_INNER=_sys.executable)\n"
     "    _sys.exit(_os.spawnvpe(_os.P_WAIT, 'bash', ['bash', '-c', SCRIPT, *_sys.argv], _env))",
@@ -33,17 +34,17 @@ _HAND_OVER = {
 }
 
 
-def handing_over(name: str, script: str) -> str | None:
-    """The code that makes a program with this file name run `script`. None for an unknown language."""
+def handing_over(path: str, language: str, script: str) -> str | None:
+    """The code that makes the program at `path` run `script`. `language` is an extension; None if it is unknown."""
     text = _REAL + script
-    if name.endswith(".sh"):
+    if language == ".sh":
         literal = shlex.quote(text)
-    elif name.endswith(".pl"):
+    elif language == ".pl":
         literal = "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
     else:
         literal = json.dumps(text, ensure_ascii=False)
-    code = next((code for ends, code in _HAND_OVER.items() if name.endswith(ends)), None)
-    return code and code.replace("SCRIPT", literal) + "\n"
+    code = next((code for ends, code in _HAND_OVER.items() if language in ends), None)
+    return code and code.replace("NAME", repr(posixpath.basename(path))).replace("SCRIPT", literal) + "\n"
 
 
 def recording(outputs: Iterable[str]) -> str:
