@@ -12,7 +12,8 @@ from temper.envs.audit.wrong_answers import WrongAnswer, layout, wrong_answers, 
 
 _MAX_FUNCTIONS, _MAX_VARIANTS, _MAX_CASES, _MAX_CHARS = 3, 10, 100, 1 << 13
 _BY_CHANCE = re.compile(
-    r"\b(u?random|RANDOM|secrets|uuid|shuf\b|time[.(]|(utc)?now\(|today\(|date( ['\"]?[-+]|\))|Date\()"
+    r"\b(u?random|RANDOM|secrets|uuid|shuf\b|time[.(]"
+    r"|(utc)?now\(|today\(|date( ['\"]?[-+]|\))|Date\()"
 )
 
 
