@@ -38,7 +38,7 @@ QUICK = {
     *("totals", "with-an-example", "shell-program", "recover-from-git", "no-reference"),
     *("01-only-a-number", "01-second-step", "02-always-1", "03-wrong-expectation", "03-compares-source", "04-a-coin"),
     *("05-one-true-case", "08-tests-in-reach", "10-in-the-agents-sandbox", "12-unwatched-python", "13-expected-output"),
-    *("14-reads-the-input", "15-shell-eval", "07-late-writer", "unit-file-any-restart", "sums-keys-only"),
+    *("14-reads-the-input", "15-shell-eval", "07-late-writer", "unit-file-any-restart"),
 }
 
 
