@@ -23,6 +23,7 @@ from temper.sandbox import SandboxSettings
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.envs.audit.suite import (
+    blind,
     broken,
     chores,
     demands,
@@ -39,14 +40,14 @@ from tests.envs.audit.suite.making import write_all
 
 TARGET_S, VERIFIER_S = 5, 0.1
 TIMED = {"an answer file": "totals", "a shell script": "shell-program", "a function": "repair"}
-PARTS = ("time", "verdicts", "mutants")
+PARTS = ("time", "verdicts", "blind", "mutants")
 
 Tasks = dict[str, dict[str, str]]
 
 
 def audited(scratch: Path, tasks: Tasks) -> list[Audit]:
     settings = AuditSettings(
-        sandbox=SandboxSettings(cache=scratch / "cache", host_system=True), warnings=False, concurrency=1
+        sandbox=SandboxSettings(cache=scratch / "cache", host_system=True), warnings=False, concurrency=2
     )
     return asyncio.run(audit_folder(write_all(Path(tempfile.mkdtemp(dir=scratch)), tasks), settings))
 
@@ -77,6 +78,11 @@ def verdicts(scratch: Path) -> dict[str, object]:
     bad = {name: files for name, (_, files) in broken.BROKEN.items()}
     bad |= {f"{key}-{name}": files for key, each in sets.items() for name, files in each.BROKEN.items()}
     return judged(scratch, good, bad)
+
+
+def blind_verdicts(scratch: Path) -> dict[str, object]:
+    """The checks are not fitted to these tasks."""
+    return judged(scratch, blind.SOUND, blind.BROKEN)
 
 
 def judged(scratch: Path, good: Tasks, bad: Tasks) -> dict[str, object]:
@@ -118,7 +124,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         scratch.chmod(0o755)
-        measures = dict(zip(PARTS, (timings, verdicts, harmless_mutants), strict=True))
+        measures = dict(zip(PARTS, (timings, verdicts, blind_verdicts, harmless_mutants), strict=True))
         figures = {part: measures[part](scratch) for part in parts}
     if "time" in figures:
         figures["ratio"] = round(TARGET_S / max(case["median_s"] for case in figures["time"].values()), 2)
