@@ -29,6 +29,11 @@ TASKS = {
         "solution/solve.sh": "apt-get remove -y procps\napt update && apt install -y procps tree=2.1.1-2ubuntu3",
         "tests/test.sh": check("{ tree && pgrep -V; } >&2"),
     },
+    "a version that the mirror has dropped": {
+        "environment/Dockerfile": PYTHON,
+        "solution/solve.sh": "apt-get install -y tree=0.1-1\ncommand -v tree || apt install $(echo tree)",
+        "tests/test.sh": check("tree >&2"),
+    },
     "packages from npm": {
         "environment/Dockerfile": UBUNTU + "RUN apt-get update && apt-get install -y nodejs npm gcc\nCOPY *.json .\n",
         "environment/package.json": '{"dependencies": {"ms": "^2"}}',

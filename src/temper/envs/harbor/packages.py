@@ -61,7 +61,7 @@ _USE_APT_INDEX = (
 def with_installed(dockerfile: str, script: Script) -> str:
     """`dockerfile` with the installs that were hoisted from `script`. It may end as root, whatever its user was."""
     installs = [each for each in script.installs if each.packages]
-    commands = [_apt_command(each) for each in installs if each.tool == "apt"]
+    commands = [_apt_command(_APT_INSTALL, each) for each in installs if each.tool == "apt"]
     if pip := [each for each in installs if each.tool == "pip"]:
         commands += _unless_python_image(dockerfile, _WITH_PIP)
         commands += [
@@ -98,7 +98,7 @@ def store_lines(dockerfile: str, scripts: Sequence[Script]) -> tuple[str, str]:
         lists = "-o Dir::State::Lists=/tmp/temper-lists"
         download = f"apt-get {lists} -o Dir::Cache::Archives={STORE}/apt install -y --download-only --reinstall"
         steps = [f"mkdir -p {STORE}/apt/partial /tmp/temper-lists/partial", f"apt-get {lists} update"]
-        steps += [*(_command(download, each) for each in apt), "rm -rf /tmp/temper-lists", _APT_INDEX]
+        steps += [*(_apt_command(download, each) for each in apt), "rm -rf /tmp/temper-lists", _APT_INDEX]
         fill += _as_root([" && ".join(steps)])
         use += _as_root([_USE_APT_INDEX])
     if pip:  # A package that is built from source, such as the task's own, needs setuptools.
@@ -163,13 +163,13 @@ def _npm_download(install: Install) -> str:
     return f"{{ {copy}; npm install --ignore-scripts --prefix $copy {shlex.join(install.packages)} || true; }}"
 
 
-def _apt_command(install: Install) -> str:
+def _apt_command(start: str, install: Install) -> str:
     """A mirror drops a version when the next one comes, and a stand-in never had Ubuntu's."""
     unpinned = dataclasses.replace(install, packages=tuple(name.partition("=")[0] for name in install.packages))
     if unpinned == install:
-        return _command(_APT_INSTALL, install)
-    pinned = _command(_APT_INSTALL, dataclasses.replace(install, optional=False))
-    return f"{pinned} || {{ {_command(_APT_INSTALL, unpinned)}; }}"
+        return _command(start, install)
+    pinned = _command(start, dataclasses.replace(install, optional=False))
+    return f"{{ {{ {pinned}; }} || {{ {_command(start, unpinned)}; }}; }}"
 
 
 def _unless_python_image(dockerfile: str, command: str) -> list[str]:
