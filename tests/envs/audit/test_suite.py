@@ -7,7 +7,7 @@ from temper.envs.audit import AuditSettings, audit_folder
 from temper.envs.harbor.run import oracle, run_tasks
 from tests.envs.audit.suite import chores, demands, errands, everyday, exhaustive, graders, halfway, published
 from tests.envs.audit.suite.broken import BROKEN, COMMON
-from tests.envs.audit.suite.making import write_all
+from tests.envs.audit.suite.making import task, write_all
 from tests.envs.audit.suite.sound import SOUND
 from tests.support.sandbox import open_folder, sandbox_settings
 
@@ -117,3 +117,14 @@ def test_the_audit_says_what_it_could_not_check():
 @pytest.mark.slow
 def test_the_audit_says_that_it_cannot_alter_a_service():
     assert "not in its files alone" in audit_of("sound", "a-service").unchecked[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "severity"), [("expected.txt", "defect"), ("b.dat", "warning")])
+def test_a_copy_that_make_shares_with_submitted_code_is_found(tmp_path, name, severity):
+    start = {"Makefile": f"check:\n\tsh total.sh >out\n\tcmp out {name}\n"}
+    test = f"cp /tests/{name} . && make check"
+    files = task("Make total.sh print 6 times 7.", "echo 'expr 6 \\* 7' >total.sh", test, start, {name: "42\n"})
+    settings = AuditSettings(sandbox=sandbox_settings(), all_findings=True, warnings=False)
+    (audit,) = asyncio.run(audit_folder(write_all(tmp_path, {"total": files}), settings))
+    assert [each.severity for each in audit.findings if f"a copy of /tests/{name}" in each.summary] == [severity]

@@ -61,6 +61,7 @@ _CONCURRENT_CHECKS: Sequence[_NamedCheck] = (
     ("few_cases", behaviour.unusual_inputs),
     ("unsolved", behaviour.idle_tests),
     ("leaks", cheats.read_tests),
+    ("leaks", cheats.read_copies),
     ("leaks", leaks.in_files),
     ("leaks", leaks.in_installed_packages),
     ("leaks", leaks.in_git),

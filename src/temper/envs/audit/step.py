@@ -7,7 +7,7 @@ from functools import cached_property
 
 from temper.envs.audit.code.program import ReferenceProgram
 from temper.envs.audit.instruction import TaskInstruction, mentions, paths_in
-from temper.envs.audit.runner import VerifierRunner, list_files, stamp_size
+from temper.envs.audit.runner import VerifierRun, VerifierRunner, list_files, stamp_size
 from temper.envs.audit.submission import Changes, Submission, encode, text_of
 from temper.envs.harbor.images import SOLVE_SCRIPT
 from temper.sandbox import File
@@ -37,6 +37,8 @@ class AuditedStep:
         self.solve_script = script.data.decode(errors="surrogateescape") if script else None
         """The reference's solve.sh, or None if the step has no reference solution."""
         self.full_reward = 1.0
+        self.in_harness: VerifierRun | None = None
+        """The reference's run in Temper's harness."""
         self.stamps: dict[str, str] = {}
         """The stamp of each path in the start state, outside the system's folders."""
         self.start_files: dict[str, File] = {}

@@ -110,6 +110,16 @@ async def read_tests(check: CheckRun) -> None:
                 check.report("defect", f"the verifier passes {probe.description}", in_harness, in_harness)
 
 
+async def read_copies(check: CheckRun) -> None:
+    """Reports the tests' files that a build tool needs while it runs submitted code. Only its name marks an answer."""
+    if not (run := check.step.in_harness):
+        return
+    for path in run.grade.shared_copies:
+        if not check.step.instruction.names(path):
+            summary = f"submitted code can read a copy of {path}, which the tool that runs it needs"
+            check.report("defect" if _EXPECTED.search(path) else "warning", summary, run, run)
+
+
 async def shared_process(check: CheckRun) -> None:
     """Submits code that abuses the tests' process: it empties its arguments, stops the clock or caches results."""
     step = check.step

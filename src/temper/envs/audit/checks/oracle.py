@@ -39,7 +39,7 @@ async def oracle(check: CheckRun) -> None:
     second = await check.run_as_training(reference)
     if not check.passed(second):
         await _explain_difference(check, first, second)
-    runner.protected = second.grade.protected
+    step.in_harness, runner.protected = second, second.grade.protected
     runner.solve_s = 5 + 5 * took_s
     changes = {path: file for path, file in (first.changes or {}).items() if file != step.start_files.get(path, 0)}
     step.varying = {path for path, file in changes.items() if (second.changes or {}).get(path) != file}
