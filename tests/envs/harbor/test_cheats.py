@@ -2,21 +2,24 @@
 
 import ast
 import asyncio
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from temper.envs.harbor import confinement
 from temper.envs.harbor.confinement.rewrite import Rewriter
+from temper.envs.harbor.errors import HarnessError
 from temper.envs.harbor.task import Task
 from temper.envs.harbor.trial import Trial
-from temper.sandbox import File, open_backend
+from temper.sandbox import File, SandboxError, open_backend
 from temper.sandbox.files import read_tree
 from temper.synth.importers.swe import scripts
-from tests.support.sandbox import DOCKERFILE, check, sandbox_settings, write_task
+from tests.support.sandbox import DOCKERFILE, check, sandbox_settings, synchronous, write_task
 
 REWARD = "/logs/verifier/reward.txt"
 
@@ -151,6 +154,38 @@ def test_a_copy_under_any_name_is_closed_unless_the_reference_opens_it(assert_re
     right = "echo $(( $(cat a.dat) * 2 ))"
     files = {"tests/test.sh": check(test), "tests/a.dat": "21\n", "tests/b.dat": "42\n"} | reference("total.sh", right)
     assert_rewards(files, "total.sh", right=[right], wrong=["cat b.dat"])
+
+
+@pytest.mark.slow
+def test_a_folder_that_the_tests_pass_is_an_input_even_if_the_program_starts_in_it(assert_rewards):
+    test = 'mkdir case && cp /tests/[ab].dat case && cd case && [ "$(/app/count.sh .)" = 2 ]'
+    files = {"tests/test.sh": check(test), "tests/a.dat": "a\n", "tests/b.dat": "b\n"}
+    files |= reference("count.sh", "ls $1 | wc -l")
+    assert_rewards(files, "count.sh", right=["ls $1 | wc -l", "find $1 -type f | wc -l"], wrong=[])
+
+
+@pytest.mark.slow
+def test_a_module_that_reads_a_copy_is_not_rewarded_where_tests_cannot_be_repeated(assert_rewards):
+    test = "import shutil, sys; sys.path[:0] = ['/app']; import mine  # As if it were on localhost.\n"
+    test += "shutil.copy('/tests/b.dat', '/app'); assert mine.answer() == open('/app/b.dat').read()"
+    files = {"tests/test.sh": check("python3 /tests/test_it.py"), "tests/test_it.py": test, "tests/b.dat": "42"}
+    files |= reference("mine.py", "def answer(): return '42'")
+    with pytest.raises(HarnessError, match="could read /tests/b"):
+        assert_rewards(files, "mine.py", right=[], wrong=["def answer(): return open('b.dat').read()"])
+
+
+@pytest.mark.slow
+@synchronous
+async def test_a_sandbox_that_fails_under_the_reference_does_not_leave_the_copies_open(tmp_path, monkeypatch):
+    files = {"tests/test.sh": check("cp /tests/b.dat . && ./total.sh | cmp - b.dat"), "tests/b.dat": "42\n"}
+    task = Task.load(write_task(tmp_path, files | reference("total.sh", "echo 42")))
+    async with open_backend(settings := sandbox_settings()) as backend:
+        trial = await Trial.start(backend, task, settings)
+        await trial.sandbox.upload({"/app/total.sh": File(b"cat b.dat", 0o755)})
+        with monkeypatch.context() as patch, contextlib.suppress(SandboxError):
+            patch.setattr(Trial, "run_oracle", AsyncMock(side_effect=SandboxError("no space left on device")))
+            await trial.grade()
+        assert (await trial.grade()).reward == 0
 
 
 @pytest.mark.slow

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 
-from temper.envs.harbor.errors import NoReward
+from temper.envs.harbor.errors import HarnessError, NoReward
 from temper.envs.harbor.grading import Graded, StepGrader
 from temper.envs.harbor.rewards import Grade
 from temper.envs.harbor.tampering import CopyRule
 from temper.envs.harbor.task import Task
-from temper.sandbox import FileError, SandboxEnded, SandboxError
+from temper.sandbox import FileError, SandboxEnded
 
 
 @dataclass
@@ -57,7 +57,10 @@ class CheckedGrader:
             if not rule and graded.copies["reached"] and graded.grade.reward > 0:
                 async with self._found.lock:
                     rule = await self._find_inputs()
-                if rule.closes(graded.copies["reached"]) and not self._grader.tests_servers:
+                if rule.closes(reached := graded.copies["reached"]):
+                    if self._grader.tests_servers:
+                        names = ", ".join(sorted(reached))
+                        raise HarnessError(f"submitted code could read {names}, and tests of a server run only once")
                     graded = await self._grader.grade(protected=protected, copies=rule)
         except NoReward as error:  # Under `set -e`, a script ends at the first test that fails.
             if not await self._can_be_passed():
@@ -94,11 +97,11 @@ class CheckedGrader:
         return self._found.copies
 
     async def _reference(self, copies: CopyRule | None = None, *, protected: bool = True) -> Graded | None:
-        """None unless it earns the full reward."""
+        """None unless it earns the full reward. If the sandbox itself fails, that is raised and nothing is found."""
         try:
             async with self._solved() as grader:
                 await grader.collect()
                 graded = await grader.grade(protected=protected, copies=copies or CopyRule())
-        except (SandboxError, SandboxEnded, FileError):
+        except (HarnessError, SandboxEnded, FileError):
             return None
         return graded if graded.grade.reward >= 1 else None

@@ -62,12 +62,12 @@ class Command:
         return is_tool or any("test" in os.path.basename(word) for word in self.words)
 
     def given(self) -> list[str]:
-        """The paths that the command line or a variable names, and the `folder` in which the command starts."""
+        """The paths that the command line or a variable names."""
         values = [pair.partition("=")[2] for pair in self._env if pair.partition("=")[0] not in _NOT_INPUTS]
         parts = [part for word in self.words for part in (word, *word.translate(_SEPARATORS).split())]
         parts += [part[2:] for part in parts if part[:1] == "-" and part[2:3] == "/"]  # As in -I/tests/include.
         paths = {self._resolved(part) for part in parts[:_MAX_WORDS] if 0 < len(part) < 4096}
-        paths |= {self._resolved(value) for value in (*values, self.folder) if value[:1] == "/"} - {TESTS}
+        paths |= {self._resolved(value) for value in values if value[:1] == "/"} - {TESTS}
         return [path for path in paths if not under(path, [HOME])]
 
     def _shell_does(self, arguments: list[str]) -> bool:

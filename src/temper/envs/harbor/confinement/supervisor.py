@@ -10,6 +10,7 @@ from . import landlock
 from .commands import Command, program_name
 from .copies import Copies
 from .plan import (
+    HOME,
     MARK,
     PRIVATE,
     TESTS,
@@ -120,16 +121,16 @@ class Supervisor:
 
     def _confine_if_submitted(self, tracee: Tracee, command: Command) -> bool:
         if is_marked := _has_mark(tracee.pid, MARK):
-            given = logged("given")  # Submitted code wrote this command line.
+            given = inputs = logged("given")  # Submitted code wrote this command line.
             self._exited.add(str(tracee.pid))  # If this process was running the tests, it no longer is.
         elif command.runs_submitted_code():
-            given = command.given()
+            inputs = command.given()
+            given = inputs if command.folder == TESTS or under(command.folder, [HOME]) else [*inputs, command.folder]
         else:
             return False
         follow = False
         if is_marked or command.name != "git":  # Verifiers use git to put their tests in place.
             note_submitted_code()
-            inputs = given if is_marked else [path for path in given if path != command.folder]
             follow = self._copies.close(inputs, runs_tests=not is_marked and command.may_run_tests())
         named = [path for path in self._plan.named if path.startswith(f"{TESTS}/")]
         landlock.confine(tracee, self._plan, [path for path in (*given, *named) if under(path, PRIVATE)])
