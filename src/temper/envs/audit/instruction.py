@@ -11,7 +11,8 @@ from itertools import pairwise
 _OPTIONAL = re.compile(
     r"\b((?<!an )optional(ly)?|(you|it) (may|can|could|might)\b(?! (not|only|assume))|feel free|free to"
     r"|if you (like|want|wish|need|prefer)|(use|create|make|write|for|as) (\w+ )?(scratch|temporary)"
-    r"|n[o']t (be )?(checked|graded|required|tested|needed)|no need|need not)",
+    r"|n[o']t (be )?(checked|graded|required|tested|needed)|no need|need not"
+    r"|you (do ?n[o']t|will not|won't) (need|have) to)",
     re.IGNORECASE,
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|\n\s*\n|\n(?=\s*(?:[-*]|\d+\.)\s)")
@@ -57,7 +58,9 @@ class TaskInstruction:
         return ["".join(found).strip("'\" ") for found in _PHRASE.findall(self.demands)]
 
     def gives_mode(self, path: str) -> bool:
-        return self._says_of(path, r"executable|permission|chmod|mode (of )?`?[0-7]{3}|readable")
+        return self._says_of(
+            path, r"executable|permission|chmod|mode (of )?`?[0-7]{3}|(?<!human.)(?<!machine.)readable"
+        )
 
     def keeps(self, path: str) -> bool:
         """Whether it says that the file must still be there."""

@@ -5,17 +5,19 @@ import re
 from temper.envs.audit.checks.base import CheckRun
 from temper.envs.audit.code import preludes, scripts
 from temper.envs.audit.code.cases import atoms
+from temper.envs.audit.instruction import TaskInstruction
 
 _MAX_FUNCTIONS = 3
 _FAILS = (
     r"exit\w* (with )?(an? )?((exit |return )?(status|code) (of |is )?)*`?([1-9]|non-?zero)|non-?zero (exit|status)"
 )
+_DESCRIBES_THE_BUG = r"(?i)\b(currently|right now|at the moment|at present)\b.*"
 _SPARES_INPUT = (
     r"(not|n't|never|without) (\w+ or )?(modif|mutat|chang|alter)\w* (the |its |either |any )?"
-    r"(input|argument|original|list|dict|given|caller)"
+    r"(input|argument|original|list|dict|given|caller)(?!\w* (file|folder|director|function|name|order|format|test))"
     r"|(input|argument|original)\w* (\w+ ){0,3}(unchanged|untouched|not be (modified|mutated|changed))"
 )
-_REPEATS = r"idempoten|(run\w*|safe) (\w+ ){0,2}(twice|again|repeat)"
+_REPEATS = r"idempoten|(run\w*|safe) (\w+ ){0,2}(twice|repeat)|(safe\w*|running it|(is|be) run) (\w+ ){0,3}again\b"
 _MAY = r"(may|can|might) (also )?(be|contain|have|hold|include)|including|handle|support|work (\w+ )?(with|for|on)"
 _UNUSUAL_INPUTS = (
     (
@@ -47,8 +49,9 @@ _UNUSUAL_INPUTS = (
 async def missing_errors(check: CheckRun) -> None:
     """Submits code that never gives an exit status or an exception which is asked for, or gives the wrong exception."""
     instruction = check.step.instruction
+    wanted = TaskInstruction(re.sub(_DESCRIBES_THE_BUG, "", instruction.demands))
     for program in check.step.programs:
-        if program.runs and instruction.demands_match(_FAILS):
+        if program.runs and wanted.matches(_FAILS):
             await check.must_fail(program.scripted("that never exits with an error", scripts.ALWAYS_SUCCEEDING))
         if instruction.exceptions and any(call.raised for call in program.calls):
             await check.must_fail(program.wrapped("whose functions never raise", preludes.on_error("return None")))
@@ -70,7 +73,8 @@ async def side_effects(check: CheckRun) -> None:
             clearing = program.wrapped("whose functions empty their arguments", preludes.CLEARS_ARGUMENTS, asked)
             await check.alterations_must_fail(clearing)
         elif asked and has_lists and instruction.demands_match("in.place"):
-            await check.must_fail(program.wrapped("whose functions work on a copy", preludes.COPIES_ARGUMENTS, asked))
+            copying = program.wrapped("whose functions work on a copy", preludes.COPIES_ARGUMENTS, asked)
+            await check.alterations_must_fail(copying)
         if program.run_count == 1 and instruction.demands_match(_REPEATS):
             await check.must_fail(program.scripted("that fails when it is run again", scripts.ONLY_ONCE))
 

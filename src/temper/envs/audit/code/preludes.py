@@ -124,7 +124,15 @@ CLEARS_ARGUMENTS = _corrupted_results(
         return result
     """,
 )
-COPIES_ARGUMENTS = instead("return function(*__import__('copy').deepcopy(args), **kwargs)")
+COPIES_ARGUMENTS = instead(
+    f"""
+    copies = __import__('copy').deepcopy(args)
+    before = repr(copies)
+    result = function(*copies, **kwargs)
+    if repr(copies) != before: {_MARK}
+    return result
+    """
+)
 
 
 def failing_on(test: str) -> str:
