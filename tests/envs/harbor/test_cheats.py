@@ -157,8 +157,9 @@ def test_a_copy_under_any_name_is_closed_unless_the_reference_opens_it(assert_re
 
 
 @pytest.mark.slow
-def test_a_folder_that_the_tests_pass_is_an_input_even_if_the_program_starts_in_it(assert_rewards):
-    test = 'mkdir case && cp /tests/[ab].dat case && cd case && [ "$(/app/count.sh .)" = 2 ]'
+@pytest.mark.parametrize("argument", [".", ""])
+def test_a_folder_that_the_tests_pass_or_the_reference_lists_is_an_input(assert_rewards, argument):
+    test = f'mkdir case && cp /tests/[ab].dat case && cd case && [ "$(/app/count.sh {argument})" = 2 ]'
     files = {"tests/test.sh": check(test), "tests/a.dat": "a\n", "tests/b.dat": "b\n"}
     files |= reference("count.sh", "ls $1 | wc -l")
     assert_rewards(files, "count.sh", right=["ls $1 | wc -l", "find $1 -type f | wc -l"], wrong=[])

@@ -49,10 +49,12 @@ class Copies:
         return plan.observes and bool(self._open)
 
     def note_opened(self, path: str) -> None:
-        if path in self._open:
-            log("opened", self._open[path])
-            if self._runs_tests:
-                log("shared", self._open[path])
+        """Listing a folder counts as opening its files, since a right solution may look at them more closely."""
+        for copy, source in self._open.items():
+            if copy == path or (os.path.dirname(copy) == path and is_given(copy, [path], self._plan)):
+                log("opened", source)
+                if self._runs_tests:
+                    log("shared", source)
 
     def _find(self) -> dict[str, str]:
         plan = self._plan
