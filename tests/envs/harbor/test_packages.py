@@ -8,6 +8,7 @@ from tests.support.sandbox import check, mirror_settings, synchronous, write_tas
 
 PYTHON = "FROM ghcr.io/laude-institute/t-bench/python-3-13:20250620\n"
 UBUNTU = "FROM ghcr.io/laude-institute/t-bench/ubuntu-24-04:20250624\n"
+UV_INSTALLER = "RUN true && \\\n  curl -LsSf https://astral.sh/uv/0.7.13/install.sh | sh\n"
 PROJECT = """[build-system]
 requires = ["hatchling"]
 build-backend = "hatchling.build"
@@ -39,6 +40,11 @@ TASKS = {
         "environment/package.json": '{"dependencies": {"ms": "^2"}}',
         "solution/solve.sh": "npm install\nnpm install -g semver@7",
         "tests/test.sh": check("[ -d node_modules/ms ] && /usr/local/bin/semver 1.0.0 >&2"),
+    },
+    "a Dockerfile that runs uv's installer, and tests that need a package without a wheel": {
+        "environment/Dockerfile": UBUNTU + UV_INSTALLER + "RUN . ~/.local/bin/env && uv --version >version\n",
+        "solution/solve.sh": "cp version copy",
+        "tests/test.sh": "uv pip install docopt==0.6.2\n" + check("grep -q 0.7.13 copy"),
     },
     "tests that run uv": {
         "environment/Dockerfile": PYTHON,

@@ -16,7 +16,7 @@ from temper.envs.harbor.config import MAIN, EnvironmentTable, NetworkPolicy, Tas
 from temper.envs.harbor.environment import COMPOSE_FILE, Service, bare_spec, local_hosts
 from temper.envs.harbor.folder import read_text, read_unignored
 from temper.envs.harbor.installs import Install, Script
-from temper.envs.harbor.packages import INLINE_DEPENDENCIES, store_lines, with_installed
+from temper.envs.harbor.packages import INLINE_DEPENDENCIES, store_lines, with_installed, with_uv_from_its_image
 from temper.envs.harbor.services import BuiltService
 from temper.envs.harbor.task import Step, Task
 from temper.errors import InputError
@@ -200,7 +200,8 @@ def plan_task(task: Task, at_hand: Collection[str] = ()) -> TaskPlan:
 
 def _plan_service(service: Service, *, runs_scripts: bool) -> tuple[Service, ImageSpec, Script]:
     """Hoists the installs of a command such as `sh -c "pip install flask && python server.py"`."""
-    spec, command, script = service.spec, service.compose.command or (), Script()
+    spec = dataclasses.replace(service.spec, dockerfile=with_uv_from_its_image(service.spec.dockerfile))
+    service, command, script = dataclasses.replace(service, spec=spec), service.compose.command or (), Script()
     dockerfile = spec.dockerfile + (f"\nFROM {spec.target}" if spec.target else "")
     if runs_scripts and re.search(r"astral|install.*\buv\b", dockerfile):
         dockerfile += INLINE_DEPENDENCIES

@@ -26,6 +26,15 @@ _APT_INSTALL = "apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install
 _WITH_PYTHON = f"command -v python3 || {{ {_APT_INSTALL} --no-install-recommends python3 ca-certificates; }}"
 _WITH_PIP = f"python3 -m pip --version || {{ {_APT_INSTALL} --no-install-recommends python3-pip python3-venv; }}"
 _PIP_FOLDER = """"$(python3 -c 'import pip; print(pip.__path__[0])')\""""
+_PIP_OPTIONS = "--no-cache-dir --no-compile --use-pep517"  # A new environment has no setuptools to run a setup.py.
+_RUN = re.compile(r"(?im)^[ \t]*RUN\s(?:.*\\[ \t]*\n)*.*")
+_UV_INSTALLER = re.compile(
+    r"(?:curl|wget)\s[^|&;]*astral\.sh/uv/(?:(?P<version>[\d.]+)/)?install\.sh['\"]?\s*\|\s*(?:ba)?sh\b(?![ \t]*-)"
+)
+_PLACE_UV = (
+    f"{{ mkdir -p ~/.local/bin && cp {STORE}-uv/* ~/.local/bin && "
+    "echo 'export PATH=~/.local/bin:$PATH' | tee -a ~/.profile ~/.bashrc >~/.local/bin/env; }"
+)
 _FROM = re.compile(r"(?im)^[ \t]*(FROM\s+(?:--\S+\s+)?\S+)(?:\s+AS\s+\S+)?[ \t]*$")
 _AFFECTS_INSTALLS = re.compile(r"(?im)^\s*(?:(?:RUN|ARG|FROM)\s|ENV\s.*(?:PATH|PIP_|PYTHON|PROXY|\\$)|COPY\s.*/etc/)")
 
@@ -58,6 +67,18 @@ _USE_APT_INDEX = (
 )
 
 
+def with_uv_from_its_image(dockerfile: str) -> str:
+    """uv's installer downloads from hosts that a build may not reach. This leaves the same files without it."""
+
+    def rewrite(run: re.Match[str]) -> str:
+        if not (installer := _UV_INSTALLER.search(run[0])):
+            return run[0]
+        copy = f"COPY --from=ghcr.io/astral-sh/uv:{installer['version'] or 'latest'} /uv /uvx {STORE}-uv/"
+        return f"{copy}\n{run[0].replace(installer[0], _PLACE_UV)}"
+
+    return _RUN.sub(rewrite, dockerfile)
+
+
 def with_installed(dockerfile: str, script: Script) -> str:
     """`dockerfile` with the installs that were hoisted from `script`. It may end as root, whatever its user was."""
     installs = [each for each in script.installs if each.packages]
@@ -73,9 +94,7 @@ def with_installed(dockerfile: str, script: Script) -> str:
     names = {re.split(r"[^\w.-]", name)[0]: name for each in installs if each.tool == "uv" for name in each.packages}
     make = f"python3 -m venv --without-pip {'--system-site-packages ' * bool(pip and not names)}{VENV}"
     if names:  # An old pip has no --python, and so it is run by the environment's own Python.
-        make += (
-            f" && {VENV}/bin/python {_PIP_FOLDER} install -I --no-cache-dir --no-compile {shlex.join(names.values())}"
-        )
+        make += f" && {VENV}/bin/python {_PIP_FOLDER} install -I {_PIP_OPTIONS} {shlex.join(names.values())}"
         # Much of a package such as pandas is its own tests, which no verifier imports.
         make += f" && {{ {VENV}/bin/python -m compileall -qq -x /tests/ {VENV}/lib || true; }}"
     venv = _as_root([*_unless_python_image(dockerfile, _WITH_PIP), make])
