@@ -67,6 +67,14 @@ def test_two_projects_each_get_their_own_module_of_one_name(tmp_path, kind):
     assert [load_callable(project(tmp_path / str(value), kind, value))() for value in (1, 2, 1)] == [1, 2, 1]
 
 
+def test_a_deleted_projects_package_does_not_take_the_place_of_a_later_one(tmp_path):
+    for value in (1, 2, 3):
+        function = load_callable(project(tmp_path / str(value), "from a package", value))
+        shutil.rmtree(tmp_path / str(value))
+        assert function() == value
+    assert load_callable(project(tmp_path / "kept", "from a package", 4))() == 4
+
+
 def test_a_module_on_the_path_is_fixed_too_and_an_installed_one_is_not_read(tmp_path):
     sys.path.append(str(tmp_path))
     write(tmp_path, {"mine/__init__.py": "import json, pytest", "mine/rewards.py": "def f(): return 1"})

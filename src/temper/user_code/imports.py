@@ -54,7 +54,7 @@ class _Finder:
         return spec
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        last, deleted = name.rpartition(".")[2], []
+        last, portions = name.rpartition(".")[2], []
         if last not in self._names or target is not None:  # `importlib.reload` asks for the file as it is now.
             return None
         for entry in sys.path if path is None else path:
@@ -64,11 +64,11 @@ class _Finder:
                     return self.spec(name, file)
             if (on_disk := PathFinder.find_spec(name, [entry])) and on_disk.loader:
                 return None
-            deleted += [stem] * (not on_disk and stem in self._packages)
-        if not deleted:
+            portions += [stem] * (bool(on_disk) or stem in self._packages)
+        if all(map(os.path.isdir, portions)):
             return None
-        spec = ModuleSpec(name, None, is_package=True)  # A package without __init__.py, whose folder was deleted.
-        spec.submodule_search_locations = deleted
+        spec = ModuleSpec(name, None, is_package=True)  # A package without __init__.py, of which a folder is gone.
+        spec.submodule_search_locations = portions
         return spec
 
     def _forget_other_versions(self, sources: Mapping[str, bytes], folder: Path | None) -> None:
@@ -81,6 +81,8 @@ class _Finder:
                 ours[name] = _is_current(attributes.get("__loader__"), sources)
             elif isinstance(attributes.get("__loader__"), _Loader) and name.partition(".")[0] in tops:
                 others += [name] * (folder not in Path(str(file)).parents)  # Another project's, of the same name.
+            elif name.partition(".")[0] in tops and not file and type(portions := attributes.get("__path__")) is list:
+                others += [name] * all(folder not in Path(each).parents for each in portions[:1])  # From `find_spec`.
         for name in [*others, *(name for name, is_current in ours.items() if others or not is_current)]:
             parent, _, last = name.rpartition(".")
             if parent in sys.modules:
